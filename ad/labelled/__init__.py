@@ -1,10 +1,10 @@
-"""pandas' Series and DataFrame with traced values in them.
+"""pandas' Series and DataFrames, called tables here, and xarray's DataArrays, with traced values in them.
 
-They are pandas' own objects, whose traced columns are extension arrays (``columns.py``). So pandas does all the work on
-labels, and asks a column only to gather, to do arithmetic and to reduce. ``calls.py`` lists what is known to come out
-as it does on plain numbers, and refuses the rest.
+A table is pandas' own object, whose traced columns are extension arrays (``columns.py``). So pandas does all the work
+on labels, and asks a column only to gather, to do arithmetic and to reduce. ``calls.py`` lists the operations that are
+known to give the same results as on plain numbers, and refuses the rest.
 
-Only this file and ``xarrays.py`` are loaded without pandas.
+Only this file and ``xarrays.py`` are imported when pandas is not in use.
 """
 
 import functools
@@ -59,7 +59,7 @@ def is_traced_column(values: Any) -> bool:
 
 @implements("labelled and traced")
 def holds_traced(x: Any) -> bool:
-    """Whether this is a table with traced values in it, or an indexer, the groups or the windows of one."""
+    """Whether ``x`` is a table that holds traced values, or an indexer, group-by or window object of one."""
     if not is_of_pandas(x):
         return False
     table: Any = x if is_table(x) else getattr(x, "obj", None)
@@ -72,14 +72,15 @@ def holds_traced(x: Any) -> bool:
 
 @implements("labelled numbers")
 def numbers(x: Any) -> Any:
-    """The array that NumPy would make of a table or a DataArray that holds traced values. Anything else stays."""
+    """The values of a traced table or DataArray, as an array. Anything else is returned unchanged."""
     if is_data_array(x):
         return x.variable._data if isinstance(x.variable._data, ArrayMethods) else x
     return __getattr__("tables").to_numpy(x) if is_table(x) and holds_traced(x) else x
 
 
 def _with_nodes(whole: Tree, node_for: Callable[[Any], Any]) -> Tree:
-    """Nodes come apart into arrays and are put together with their labels, so those last through a transform."""
+    """Replace tables and DataArrays by tree nodes, which flatten to arrays and keep their labels through a
+    transform."""
     if "pandas" not in sys.modules:
         return whole
     leaves, structure = tree.flatten(whole)
@@ -87,7 +88,7 @@ def _with_nodes(whole: Tree, node_for: Callable[[Any], Any]) -> Tree:
 
 
 def as_inputs(whole: Tree) -> Any:
-    """A tree in which the numbers of each table and DataArray can be traced."""
+    """Prepare a transform's arguments, so that the values of each table and DataArray can be traced."""
 
     def node_for(x: Any) -> Any:
         return __getattr__("tables").as_node(x) if is_table(x) else xarrays.as_node(x, x.data) if has_labels(x) else x
@@ -96,8 +97,10 @@ def as_inputs(whole: Tree) -> Any:
 
 
 def as_outputs(whole: Tree, current: Callable[[Any], Any]) -> Tree:
-    """The same for those that hold traced values, perhaps in a plain array for which ``current`` gives a handle. A
-    DataArray without axes counts as a number."""
+    """Prepare a transform's results, in which only tables and DataArrays that hold traced values become nodes.
+
+    ``current`` gives the handle of a plain array that has been promoted. A DataArray without axes becomes a scalar.
+    """
 
     def node_for(x: Any) -> Any:
         if is_data_array(x) and isinstance(data := current(x.variable._data), ArrayMethods):

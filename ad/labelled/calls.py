@@ -1,4 +1,4 @@
-"""The uses of pandas that are known to come out as they do on plain numbers. Any other is refused by name."""
+"""The pandas operations that are known to match their results on plain numbers. Any other is refused by name."""
 
 import contextlib
 import functools
@@ -25,11 +25,11 @@ from flatgrad.ad.labelled import (
 )
 from flatgrad.ad.labelled.columns import ARITHMETIC, COMPARISONS, REMEDY, Unsupported, is_traced, unsupported
 from flatgrad.ad.labelled.reductions import ACCUMULATIONS, REDUCTIONS
-from flatgrad.ad.labelled.tables import blank, boxed, settled, steering
+from flatgrad.ad.labelled.tables import boxed, concretised, normalised, with_placeholders
 
 Function = Callable[..., Any]
 
-# pandas runs these itself. After a colon come the parameters that take values; the others steer, and must be plain.
+# Methods that pandas runs itself. The parameters after a colon may take traced values; the others must be concrete.
 _MOVING = """add_prefix add_suffix align:other,fill_value asfreq:fill_value assign:kwargs at_time between_time copy drop
 droplevel filter get:default head insert:value items itertuples join:other keys melt merge:right pivot pop
 reindex:fill_value reindex_like:other rename rename_axis repeat reset_index set_axis set_index shift:fill_value
@@ -89,11 +89,11 @@ def _between(series: pd.Series, left: Any, right: Any, inclusive: str = "both") 
 
 
 def _select_dtypes(frame: pd.DataFrame, *args: object, **kwargs: object) -> pd.DataFrame:
-    numbered = blank(frame).set_axis(range(frame.shape[1]), axis=1)
+    numbered = with_placeholders(frame).set_axis(range(frame.shape[1]), axis=1)
     return frame.take(numbered.select_dtypes(*args, **kwargs).columns, axis=1)
 
 
-# These get all their arguments as they are.
+# Methods that we implement. They receive their arguments unconverted.
 OURS: dict[str, Function] = {
     "where": functools.partial(operations.where, "where"),
     "mask": functools.partial(operations.where, "mask"),
@@ -104,7 +104,7 @@ OURS: dict[str, Function] = {
     "dot": lambda table, other: operations.product(table, other),
     "iterrows": operations.rows,
     "to_numpy": tables.to_numpy,
-    "to_dict": lambda table, *args, **kwargs: table.astype(object).to_dict(*steering(args), **kwargs),
+    "to_dict": lambda table, *args, **kwargs: table.astype(object).to_dict(*concretised(args), **kwargs),
     "between": _between,
     "select_dtypes": _select_dtypes,
     "__getitem__": subscripts.item,
@@ -127,7 +127,7 @@ OURS: dict[str, Function] = {
 
 
 class UsersFunction:
-    """A function of the user's that pandas calls. ``function`` is the same with hooks."""
+    """A user's function that pandas calls, as in ``apply``. ``function`` is its rewritten form, with hooks."""
 
     def __init__(self, function: Function, name: str) -> None:
         self.function, self.__name__ = function, name
@@ -135,8 +135,8 @@ class UsersFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         earlier = state.refusal
         given = [x.copy() if isinstance(x, pd.Series) and x.dtype == object else x for x in args]  # pandas reuses a row
-        result = self.function(*settled(given), **settled(kwargs))
-        state.refusal = earlier  # what the hooks have got round is no concern of pandas'
+        result = self.function(*normalised(given), **normalised(kwargs))
+        state.refusal = earlier  # a refusal that the hooks recovered from must not fail the pandas call
         return result if is_traced(result) and result.ndim > 1 else boxed(result)
 
 
@@ -154,16 +154,19 @@ def _is_traced(x: object) -> bool:
 
 
 def _caught(earlier: object) -> BaseException | None:
-    """The refusal that has been raised since an earlier one, which pandas may have caught."""
+    """The refusal raised since ``earlier``, if any. pandas may have caught it."""
     is_new = state.refusal and state.refusal is not earlier and state.refusal[0].__traceback__
     return state.refusal[0] if state.refusal and is_new else None
 
 
 def _checked(name: str, run: Function, plainly: Function | None, /, *args: Any, **kwargs: Any) -> Any:
-    """If ``run`` fails, ``plainly`` shows on plain numbers whether the error is the user's own."""
+    """Call ``run``.
+
+    If it fails, call ``plainly`` on plain placeholders, to tell a user's error from a limit of tracing.
+    """
     earlier = state.refusal
     try:
-        result = settled(run(*args, **kwargs))
+        result = normalised(run(*args, **kwargs))
         if (error := _caught(earlier)) is None:
             return result
     except Exception as raised:
@@ -174,11 +177,11 @@ def _checked(name: str, run: Function, plainly: Function | None, /, *args: Any, 
     if plainly and not has_callback and not _has(lambda x: holds_traced(x) and not is_table(x), args):
         state.refusal = earlier
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            plainly(*blank(args), **blank(kwargs))
+            plainly(*with_placeholders(args), **with_placeholders(kwargs))
     elif isinstance(error, KeyError):
         raise error
     why = f"it would {error.__cause__}" if is_ours else f"{type(error).__name__}: {error}"
-    raise refuse(f"uses {name} on traced values in a way that flatgrad cannot follow ({why}); {REMEDY}") from error
+    raise refuse(f"uses {name} on traced values in a way that flatgrad cannot trace ({why}); {REMEDY}") from error
 
 
 def _refusal(name: str) -> TraceError:
@@ -186,15 +189,18 @@ def _refusal(name: str) -> TraceError:
 
 
 def _bound(function: Function, values: Sequence[str], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function of pandas, with these parameters as values."""
+    """Call a pandas function. The parameters named in ``values`` may be traced, and the others are made concrete."""
     call = inspect.signature(function).bind(*args, **kwargs)
     for key, x in list(call.arguments.items()):
-        call.arguments[key] = x if key == "self" else boxed(x) if key in values else steering(x)
+        call.arguments[key] = x if key == "self" else boxed(x) if key in values else concretised(x)
     return function(*call.args, **call.kwargs)
 
 
 def _require_known_functions(known: Mapping[str, object], given: Any) -> None:
-    """``agg`` and its like take methods by name, and before pandas 3 they put methods in place of NumPy's functions."""
+    """Refuse unsupported functions given to ``agg`` and similar methods.
+
+    These look methods up by name, and before pandas 3 they also replace NumPy's functions by methods.
+    """
     if type(given) in (list, dict):
         for item in given.values() if type(given) is dict else given:
             _require_known_functions(known, item)
@@ -211,15 +217,15 @@ def _require_known_functions(known: Mapping[str, object], given: Any) -> None:
 def _native(name: str, known: Mapping[str, Sequence[str]], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     method = getattr(type(owner), name)
     if name == "map" and owner.ndim == 1 and args and (type(args[0]) is dict or is_table(args[0])):
-        mapping = args[0] if is_table(args[0]) else settled(pd.Series(boxed(args[0])))
-        return steering(owner).map(mapping, *args[1:], **kwargs)
+        mapping = args[0] if is_table(args[0]) else normalised(pd.Series(boxed(args[0])))
+        return concretised(owner).map(mapping, *args[1:], **kwargs)
     if name in ("agg", "aggregate", "apply", "map", "transform"):
         _require_known_functions(known, args[0] if args else kwargs.get("func", kwargs.get("arg", kwargs)))
         if kwargs.get("raw") or kwargs.get("engine"):
             unsupported("apply a function with raw or engine")
     if isinstance(owner, pd.DataFrame) and (name in REDUCTIONS or name in ACCUMULATIONS):
         names = list(inspect.signature(method).parameters)[1:]
-        options = steering(dict(zip(names, args, strict=False)) | kwargs)
+        options = concretised(dict(zip(names, args, strict=False)) | kwargs)
         axis = options.pop("axis", 0)
         if axis in (1, "columns") or (axis is None and name in REDUCTIONS):
             return operations.along_rows(name, owner, axis, **options)
@@ -236,12 +242,12 @@ def _ours(name: str, table: Any, /, *args: Any, inplace: bool = False, **kwargs:
         return result
     if not tables.copies_on_write() or name not in ("fillna", "clip"):
         unsupported("write in place; assign the result")
-    tables.become(table, settled(result))
+    tables.replace_contents(table, normalised(result))
     return table if tables.VERSION >= 3 else None
 
 
-def _has_loose_numbers(x: Any) -> bool:
-    """Whether traced numbers lie among other objects, as in a row with text in it. pandas would miss their NaNs."""
+def _has_traced_objects(x: Any) -> bool:
+    """Whether a column of object dtype holds traced scalars, as a row with text does. pandas would miss their NaNs."""
     table = x if is_table(x) else getattr(x, "obj", None) if is_of_pandas(x) else None
     return is_table(table) and any(is_traced_column(own) for own in tables.columns_of(table) if type(own) is np.ndarray)
 
@@ -261,7 +267,7 @@ def _function(function: Function, name: str) -> Function | None:
     if function is pd.Series or function is pd.DataFrame:
         return functools.partial(operations.constructed, function)
     if getattr(pd.api.types, name, None) is function and name != "is_hashable":
-        return lambda *args, **kwargs: function(*blank(args), **blank(kwargs))
+        return lambda *args, **kwargs: function(*with_placeholders(args), **with_placeholders(kwargs))
     if getattr(pd, name, None) is not function:
         return None
     if name == "to_numeric":
@@ -276,27 +282,27 @@ def _is_float(x: Any) -> bool:
 
 
 def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A method or a function of pandas, with something traced in its object or its arguments."""
+    """Call a method or function of pandas whose object or arguments hold something traced."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", type(function).__name__)
     is_method = is_of_pandas(owner)
     title = f"{type(owner).__name__}.{name}" if is_method else f"pandas.{getattr(function, '__qualname__', name)}"
     ours = _method(owner, name) if is_method else _function(function, name)
-    if ours is None or (name not in _OF_OBJECTS and _has(_has_loose_numbers, (owner, args, kwargs))):
+    if ours is None or (name not in _OF_OBJECTS and _has(_has_traced_objects, (owner, args, kwargs))):
         if _has(_is_float, (owner, args, kwargs)):
             raise _refusal(title)
-        return function(*steering(args), **steering(kwargs))
+        return function(*concretised(args), **concretised(kwargs))
     if not is_method:
         return _checked(title, ours, function, *args, **kwargs)
     result = _checked(title, ours, getattr(type(owner), name, None), owner, *args, **kwargs)
     if is_table(owner) and (name == "insert" or kwargs.get("inplace")):
-        settled(owner)
+        normalised(owner)
     return result
 
 
 def operate(function: Function, *operands: Any) -> Any:
-    """One of Python's operators."""
+    """Apply one of Python's operators."""
     name = function.__name__
-    if _has(_has_loose_numbers, operands):
+    if _has(_has_traced_objects, operands):
         raise _refusal(f"the operator {name} of a table of objects")
     if name.startswith("i") and hasattr(operator, f"__{name[1:]}__"):
         plain = getattr(operator, f"__{name[1:]}__")
@@ -306,7 +312,7 @@ def operate(function: Function, *operands: Any) -> Any:
 
 
 def ufunc(function: np.ufunc, *inputs: Any, **options: Any) -> Any:
-    if _has(_has_loose_numbers, inputs):
+    if _has(_has_traced_objects, inputs):
         raise _refusal(f"np.{function.__name__} of a table of objects")
     plainly = None if "out" in options else function
     return _checked(
@@ -314,34 +320,34 @@ def ufunc(function: np.ufunc, *inputs: Any, **options: Any) -> Any:
     )
 
 
-def _through(container: Any, function: Function) -> tuple[Function, Any]:
-    """A function of a container as one of its table, which can be made blank."""
+def _via_table(container: Any, function: Function) -> tuple[Function, Any]:
+    """Turn a function of an indexer into one of its table, so that placeholders can replace the table's values."""
     if is_table(container) or type(container).__name__[0] != "_":
         return function, container
     return (lambda table, *args: function(getattr(table, container.name), *args)), container.obj
 
 
 def item(container: Any, key: Any) -> Any:
-    (ours, table), (plainly, _) = (_through(container, own) for own in (subscripts.item, operator.getitem))
+    (ours, table), (plainly, _) = (_via_table(container, own) for own in (subscripts.item, operator.getitem))
     return _checked(f"a subscript of a {type(table).__name__}", ours, plainly, table, key)
 
 
 def store(container: Any, key: Any, value: Any) -> None:
-    (ours, table), (plainly, _) = (_through(container, own) for own in (subscripts.store, operator.setitem))
+    (ours, table), (plainly, _) = (_via_table(container, own) for own in (subscripts.store, operator.setitem))
     if not is_table(table):
         raise _refusal(f"an assignment to a {type(table).__name__}")
     _checked(f"an assignment to a {type(table).__name__}", ours, plainly, table, key, value)
 
 
 def attribute(owner: Any, name: str) -> Any:
-    """Of an object that holds traced values."""
+    """Read an attribute of a pandas object that holds traced values."""
     title = f"{type(owner).__name__}.{name}"
     if not is_table(owner):
         return getattr(owner, name)
     if name in _WITHOUT_NUMBERS and hasattr(type(owner), name):
         raise _refusal(title)
     if name in _ABOUT_THE_LAYOUT:
-        return getattr(blank(owner), name)
+        return getattr(with_placeholders(owner), name)
     if name == "T":
         return call(owner.transpose)
     if name == "values":
@@ -350,7 +356,7 @@ def attribute(owner: Any, name: str) -> Any:
 
 
 def numpy_function(function: Function, is_pure: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """One of NumPy's functions that leads to a method of a table. NotImplemented for one that reads numbers."""
+    """Call a NumPy function that dispatches to a table's method. NotImplemented for one that only reads its values."""
     name = getattr(function, "__name__", "")
     if isinstance(function, np.ufunc):
         given, out = list(filter(is_table, args)), kwargs.get("out", args[function.nin :] or None)
@@ -374,10 +380,10 @@ def numpy_function(function: Function, is_pure: bool, args: Sequence[Any], kwarg
 
 
 def _gives_a_table(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Most of NumPy's functions convert their arguments first. A few go through indexing or ufuncs, and keep labels."""
+    """Whether the function returns a table. Most convert their arguments to arrays, but a few keep the labels."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         return not _has(_is_callback, (args, kwargs)) and _has(
-            has_labels, function(*blank(args), **blank(dict(kwargs)))
+            has_labels, function(*with_placeholders(args), **with_placeholders(dict(kwargs)))
         )
     return False
 

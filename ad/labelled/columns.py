@@ -1,4 +1,4 @@
-"""A traced vector as an extension array of pandas, and a traced number as one of its scalars."""
+"""A traced vector as a pandas extension array, and a traced scalar as one of its elements."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ from flatgrad.ad.labelled import reductions
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 
-REMEDY = "compute that on .to_numpy(), or before the table meets a traced value. docs/pandas.md lists what is traced"
+REMEDY = "compute that on .to_numpy(), or before the table holds traced values. docs/pandas.md lists what is traced"
 NUMBERS = (int, float, complex, np.number, np.bool_)
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
@@ -23,12 +23,12 @@ LOGIC = ("and", "or", "xor")
 
 
 class Unsupported(TypeError):
-    """What pandas asks of a column cannot be traced. ``calls.py`` finds out whether plain numbers would fail too."""
+    """pandas asked a column for something untraceable. ``calls.py`` checks whether plain numbers would fail too."""
 
 
 def unsupported(what: str) -> NoReturn:
-    """pandas may catch the error and try another way, so the refusal is remembered."""
-    raise refuse(f"lets pandas {what}; {REMEDY}") from Unsupported(what)
+    """Raise a refusal. It is also recorded, because pandas may catch it and try another method."""
+    raise refuse(f"makes pandas {what}, which flatgrad cannot trace; {REMEDY}") from Unsupported(what)
 
 
 def is_traced(x: object) -> bool:
@@ -36,21 +36,21 @@ def is_traced(x: object) -> bool:
 
 
 def known(x: Any) -> Any:
-    """The numbers in a traced array, which are to steer pandas. jit specialises on them."""
+    """The concrete values of a traced array, where pandas' control flow needs them. ``jit`` specialises on them."""
     if type(x) is not TracedArray:
         return x
     return np.array(concrete(x.value, "pandas needs them to choose rows; use where or fillna, which keep all rows"))[()]
 
 
 def as_python(x: Any) -> Any:
-    """A scalar that promotes as Python's numbers do."""
+    """The scalar as a weakly typed one, which promotes like a Python number."""
     if type(x) is TracedArray:
         return TracedArray(with_weak(x.value, True)) if is_traced(x) else known(x).item()
     return x.item() if isinstance(x, np.generic) else x
 
 
 class Number:
-    """A traced scalar on its way through pandas, which can only move it. A bare one would pass for an array."""
+    """A box around a traced scalar, which pandas can only move. pandas would mistake an unboxed one for an array."""
 
     _is_unhooked = True
 
@@ -65,7 +65,7 @@ class Number:
 
 
 def unboxed(x: Any) -> Any:
-    """What NumPy can take in place of something that pandas hands to a column."""
+    """Convert an operand that pandas passes to a column into one that NumPy accepts."""
     if type(x) is Column:
         return x.data
     if type(x) is Number:
@@ -80,7 +80,7 @@ def unboxed(x: Any) -> Any:
 
 
 def stacked(items: Any) -> Any:
-    """The vector of these scalars. One that is repeated is gathered."""
+    """Stack scalars into a vector. A scalar that occurs several times is stacked once and gathered."""
     items = [unboxed(x) for x in items]
     distinct = {id(x): x for x in items}
     if TracedArray not in map(type, distinct.values()):
@@ -91,7 +91,7 @@ def stacked(items: Any) -> Any:
 
 
 class TracedDtype(ExtensionDtype):  # type: ignore[misc]
-    """Only pandas sees it. The user's code is told the dtype of the numbers."""
+    """The dtype of a traced column. Only pandas sees it: the user's code is given the NumPy dtype."""
 
     _metadata = ("plain",)
     _is_numeric = True
@@ -114,14 +114,14 @@ class TracedDtype(ExtensionDtype):  # type: ignore[misc]
         raise TypeError(f"Cannot construct a 'TracedDtype' from '{string}'")
 
     def _get_common_dtype(self, dtypes: list[Any]) -> Any:
-        """pandas mixes booleans and numbers as objects."""
+        """None for a mix of booleans and numbers, which pandas stores as objects."""
         plain = [getattr(dtype, "plain", dtype) for dtype in dtypes]
         kinds = {dtype.kind if isinstance(dtype, np.dtype) else "O" for dtype in plain}
         return TracedDtype(np.result_type(*plain)) if kinds <= set("iufc") or kinds == {"b"} else None
 
 
 class Column(ExtensionArray):  # type: ignore[misc]
-    """It holds a handle, so its slices are views, and pandas decides when to copy."""
+    """A traced column. It holds a handle, so its slices are views, and pandas decides when to copy."""
 
     _wraps_arrays = True
     __array_priority__ = 1000
@@ -139,7 +139,7 @@ class Column(ExtensionArray):  # type: ignore[misc]
 
     @classmethod
     def _from_sequence(cls, scalars: Any, *, dtype: Any = None, copy: bool = False) -> "Column":
-        """Integers give way to the floats among them, such as a missing value."""
+        """An integer ``dtype`` is ignored if the scalars include floats, such as a missing value."""
         data = unboxed(scalars if hasattr(scalars, "dtype") else list(scalars))
         if type(dtype) is TracedDtype and (not len(data) or np.can_cast(data.dtype, dtype.plain, "same_kind")):
             data = data.astype(dtype.plain)
@@ -192,11 +192,11 @@ class Column(ExtensionArray):  # type: ignore[misc]
         return self if dtype == self.data.dtype and not copy else Column(self.data.astype(dtype))
 
     def _objects(self) -> np.ndarray:
-        """Among objects pandas finds only a plain NaN."""
+        """The elements as an object array. Missing ones become plain NaNs, the only kind that pandas detects there."""
         items = (np.nan if is_missing else x for x, is_missing in zip(self, self.isna(), strict=True))
         return np.fromiter(items, object, len(self))
 
-    # What steers pandas
+    # Concrete values, for pandas' control flow
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if dtype is not None and np.dtype(dtype) == object:
@@ -206,14 +206,14 @@ class Column(ExtensionArray):  # type: ignore[misc]
         return np.asarray(known(self.data), dtype)
 
     def to_numpy(self, dtype: Any = None, copy: bool = False, na_value: object = None) -> np.ndarray:
-        """For the rows of a DataFrame, which pandas makes of objects where the columns differ."""
+        """pandas calls this for the rows of a DataFrame, which are object arrays if the columns' dtypes differ."""
         return self.__array__(object if dtype is None and self.data.dtype.kind in "fc" else dtype)
 
     def isna(self) -> np.ndarray:
         return known(reductions.is_missing(self.data))
 
     def _values_for_argsort(self) -> np.ndarray:
-        """The ranks, which far more calls share than the numbers."""
+        """Sort by ranks: specialising on them lets far more calls share a trace than specialising on the values."""
         ranks = known(np.searchsorted(np.sort(self.data), self.data))
         return np.where(self.isna(), np.nan, ranks)
 
@@ -243,7 +243,7 @@ class Column(ExtensionArray):  # type: ignore[misc]
         return Column(np.round(self.data, decimals))
 
     def interpolate(self, *, method: str, index: pd.Index, **options: Any) -> "Column":
-        """pandas interpolates the positions of the values that are there, and those say how to mix them."""
+        """pandas interpolates the positions of the non-missing values, and those give the weights for the values."""
         if method not in ("linear", "time", "index", "values") or not index.is_monotonic_increasing:
             unsupported("interpolate traced values other than linearly, along an increasing index")
         missing, limits = self.isna(), {key: x for key, x in options.items() if key.startswith("limit")}

@@ -1,4 +1,4 @@
-"""Operators, ufuncs, and the methods in which pandas would want the numbers of a traced column or condition."""
+"""Our implementations of operators, ufuncs, and the methods in which pandas would need a traced column's values."""
 
 import inspect
 import operator
@@ -17,19 +17,19 @@ from flatgrad.ad.labelled.tables import (
     Table,
     array_of,
     as_column,
-    become,
-    blank,
     boxed,
     columns_of,
+    concretised,
     copies_on_write,
     data_of,
     filled,
     have_same_labels,
     is_numeric,
     lifted,
+    normalised,
     put,
-    settled,
-    steering,
+    replace_contents,
+    with_placeholders,
 )
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
@@ -46,7 +46,7 @@ def _as_array(x: Any) -> Any:
 
 
 def _operand(x: Any, like: Table, axis: object = 1) -> Any:
-    """What can meet a table in arithmetic. An array gets the labels that pandas would give it."""
+    """Convert an operand for arithmetic with the table ``like``. An array gets the labels that pandas would give it."""
     x = _as_array(x)
     if like.ndim == 1 or not is_traced(x) or not x.ndim:
         return boxed(lifted(x))
@@ -56,7 +56,7 @@ def _operand(x: Any, like: Table, axis: object = 1) -> Any:
 
 
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
-    """One of Python's operators. Arithmetic on an Index alone gives an array, since labels cannot be traced."""
+    """Apply a Python operator. Arithmetic on an Index alone gives an array, since labels cannot be traced."""
     like = max(filter(is_table, operands), key=np.ndim, default=None)
     if like is None:
         return function(*map(unboxed, map(_as_array, operands)))
@@ -68,14 +68,15 @@ def operate(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _aligned(a: Any, b: Any, axis: object = 1) -> tuple[Any, Any]:
-    """pandas would add the columns that a DataFrame lacks as plain ones, which cannot meet a traced number."""
+    """Align a DataFrame and a Series first. pandas would add missing columns as plain ones, which reject traced
+    operands."""
     if not (is_table(a) and is_table(b)) or a.ndim == b.ndim or _is_by_rows(axis):
         return a, b
     return a.align(b, axis=1) if a.ndim == 2 else b.align(a, axis=1)[::-1]
 
 
 def flexible(name: str, table: Table, other: Any, *args: Any, **options: Any) -> Table:
-    """A method such as ``add``."""
+    """Call a flexible arithmetic or comparison method, such as ``add``."""
     axis = options.get("axis", args[0] if args else 1) if table.ndim == 2 else 0
     table, other = _aligned(table, other, axis) if options.get("level") is None else (table, other)
     return getattr(lifted(table), name)(_operand(other, table, axis), *boxed(args), **boxed(options))
@@ -102,7 +103,7 @@ def ufunc(function: np.ufunc, *inputs: Any, **options: Any) -> Any:
 
 def product(a: Any, b: Any) -> Any:
     """``a @ b``. pandas checks the labels and gives those of the result."""
-    like = blank(a) @ blank(b)
+    like = with_placeholders(a) @ with_placeholders(b)
     if is_table(a) and is_table(b):
         b = b if b.index.equals(a.axes[-1]) else b.reindex(a.axes[-1])
     result = asarray(array_of(a)) @ array_of(b)
@@ -115,15 +116,15 @@ def _memory_of(values: Any) -> object:
     return values.data.storage if type(values) is Column else values
 
 
-def _can_be_seen(things: Sequence[object]) -> bool:
-    """Whether the user's code still has a way to one of these. The tracer's own records do not count."""
+def _is_reachable(things: Sequence[object]) -> bool:
+    """Whether any of these objects is reachable from the user's code. The tracer's own records do not count."""
     wanted = {id(x) for x in things if x is not None}
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     return bool(wanted) and any(id(x.storage if type(x) is TracedArray else x) in wanted for x in heap.reach(frames))
 
 
 def make_writable(table: Table, places: Sequence[int], dtype: np.dtype | None = None) -> None:
-    """Let some columns take traced values. They move to other memory for that, so nothing else may see the old."""
+    """Make some columns able to hold traced values. They move to new memory, so nothing else may refer to the old."""
     columns = dict(enumerate(columns_of(table)))
     moving = {k for k in places if is_numeric(columns[k]) and (type(columns[k]) is not Column or dtype)}
     if not moving:
@@ -136,20 +137,20 @@ def make_writable(table: Table, places: Sequence[int], dtype: np.dtype | None = 
     new |= {k: Column(data_of(columns[k]).astype(dtype or data_of(columns[k]).dtype)) for k in moving}
     del columns
     put(table, new)
-    if _can_be_seen([memory() for memory in old.values()]):
+    if _is_reachable([memory() for memory in old.values()]):
         unsupported("write traced values into a table whose memory a slice or an array shares; write to a .copy()")
 
 
 def in_place(function: Callable[..., Any], table: Table, other: Any) -> Table:
-    """``+=`` and its like. Without copy-on-write, a Series writes into its memory."""
-    result = settled(operate(function, table, other))
+    """An in-place operator such as ``+=``. Without copy-on-write, a Series writes into its own memory."""
+    result = normalised(operate(function, table, other))
     result = result if have_same_labels(result, table) else result.reindex_like(table)
     is_same_dtype = table.ndim == 1 and data_of(result._values).dtype == data_of(table._values).dtype
     if is_same_dtype and not copies_on_write() and (holds_traced(table) or not table._is_cached):
         make_writable(table, [0])
         table._values[:] = result._values
     else:
-        become(table, result)
+        replace_contents(table, result)
     return table
 
 
@@ -163,14 +164,14 @@ def _by_column(x: Any, like: Table, axis: object = None) -> list[Any]:
         return [x] * count
     if isinstance(x, pd.Series) and axis is not None:
         x = x if x.index.equals(like.columns) else x.reindex(like.columns)
-        return [settled(x.iloc[k]) for k in range(count)]
+        return [normalised(x.iloc[k]) for k in range(count)]
     if np.shape(x) != like.shape:
         unsupported("broadcast this argument over a DataFrame")
     return list(asarray(x).T)
 
 
 def _columnwise(name: str, own: Callable[..., Any], table: Table, *operands: Any, axis: object = None) -> Table:
-    """``own`` gives the numbers for a Series. Where nothing is traced, pandas' method of this name does."""
+    """Apply ``own``, which computes a Series' values, to each column. Untraced columns use pandas' method ``name``."""
     if table.ndim == 2:
         parts = zip(*(_by_column(x, table, axis) for x in (table, *operands)), strict=True)
         columns = [_columnwise(name, own, *part)._values.copy() for part in parts]
@@ -179,14 +180,14 @@ def _columnwise(name: str, own: Callable[..., Any], table: Table, *operands: Any
     if not any(holds_traced(x) or is_traced(x) for x in (table, *operands)):
         return getattr(table, name)(*map(known, operands))
     if not is_numeric(table._values):
-        return getattr(table, name)(*steering(operands))
+        return getattr(table, name)(*concretised(operands))
     if any(np.ndim(x) and not isinstance(x, pd.Series) and np.shape(x) != table.shape for x in operands):
         unsupported("broadcast this argument over a Series")
     return put(table.copy(deep=False), {0: as_column(own(table, *operands))})
 
 
 def _along(x: Any, like: pd.Series, fill: object = np.nan) -> Any:
-    """The numbers of an argument in the order of a Series."""
+    """The values of an argument, aligned with the index of ``like``."""
     if isinstance(x, pd.Series) and not x.index.equals(like.index):
         x = x.reindex(like.index, fill_value=fill)
     return x if np.ndim(x := unboxed(x)) else as_python(x)
@@ -201,7 +202,7 @@ def _select(is_kept: Any, data: Any, other: Any) -> Any:
 
 
 def where(name: str, table: Table, cond: Any, other: Any = np.nan, *, axis: object = None) -> Table:
-    """``where`` or ``mask``. Both replace the rows for which the condition has no label."""
+    """``where`` or ``mask``. Both replace the rows whose labels the condition lacks."""
 
     def own(series: pd.Series, cond: Any, other: Any) -> Any:
         truth = asarray(_along(cond, series, name == "mask"))
@@ -209,7 +210,7 @@ def where(name: str, table: Table, cond: Any, other: Any = np.nan, *, axis: obje
             unsupported("take numbers for a condition")
         return _select(truth if name == "where" else ~truth, unboxed(series), _along(other, series))
 
-    cond, other = (settled(x(table)) if callable(x) else x for x in (cond, other))
+    cond, other = (normalised(x(table)) if callable(x) else x for x in (cond, other))
     if table.ndim == 2 and isinstance(cond, pd.Series):
         cond = pd.concat([cond] * table.shape[1], axis=1).set_axis(table.columns, axis=1)
     return _columnwise(name, own, table, cond, other, axis=axis)
@@ -227,14 +228,14 @@ def fillna(table: Table, value: Any) -> Table:
     if type(value) is dict and table.ndim == 2:
         places = {k: value[name] for k, name in enumerate(table.columns) if name in value}
         return put(table.copy(), {k: fillna(table.iloc[:, k], x)._values.copy() for k, x in places.items()})
-    value = settled(pd.Series(boxed(value))) if type(value) is dict else value
+    value = normalised(pd.Series(boxed(value))) if type(value) is dict else value
     if value is None or (np.ndim(value) and not is_table(value)):
         unsupported("fill missing values with this")
     return _columnwise("fillna", own, table, value, axis=1)
 
 
 def clip(table: Table, lower: Any = None, upper: Any = None, *, axis: object = None, out: None = None) -> Table:
-    """A missing bound is no bound, and two numbers are put in order. Arrays that cross are not."""
+    """As in pandas, a NaN bound is ignored, and scalar bounds are swapped if necessary, but array bounds are not."""
 
     def own(series: pd.Series, lower: Any, upper: Any) -> Any:
         if any(is_table(x) and not x.index.equals(series.index) for x in (lower, upper)):
@@ -263,8 +264,8 @@ def isna(x: Any) -> Any:
 
 def along_rows(name: str, frame: pd.DataFrame, axis: object, **options: Any) -> Any:
     """A reduction or an accumulation across the columns, or with ``axis=None`` of all the numbers."""
-    like = getattr(blank(frame), name)(axis=axis, **options)
-    if axis is None and is_table(like):  # before pandas 3 some take that for the rows
+    like = getattr(with_placeholders(frame), name)(axis=axis, **options)
+    if axis is None and is_table(like):  # before pandas 3, some methods treat axis=None as axis=0
         return getattr(frame, name)(axis=0, **options)
     if options.get("numeric_only"):
         frame = frame.iloc[:, list(map(is_numeric, columns_of(frame)))]
@@ -287,15 +288,15 @@ def paired(name: str, a: pd.Series, other: pd.Series) -> Any:
 
 
 def rows(frame: pd.DataFrame) -> Iterator[tuple[object, pd.Series]]:
-    return ((label, settled(frame.iloc[k].copy())) for k, label in enumerate(frame.index))
+    return ((label, normalised(frame.iloc[k].copy())) for k, label in enumerate(frame.index))
 
 
 def windowed(name: str, windows: Any, **options: Any) -> Table:
-    """pandas says where each window starts and ends, and computes the plain columns."""
+    """A rolling or expanding reduction. pandas supplies the window bounds, and computes the plain columns."""
     table, settings = windows.obj, {key: getattr(windows, key) for key in windows._attributes}
     if settings.get("axis") or settings.get("method") == "table" or (not table.axes[-1].is_unique and table.ndim == 2):
         unsupported("take windows across columns, or of columns that share a name")
-    result = getattr(type(windows)(blank(table), selection=windows._selection, **settings), name)(**options)
+    result = getattr(type(windows)(with_placeholders(table), selection=windows._selection, **settings), name)(**options)
     indexer = windows._get_window_indexer()
     least = indexer.window_size if windows.min_periods is None else windows.min_periods
     start, end = indexer.get_window_bounds(len(table), least, windows.center, windows.closed, windows.step)
@@ -322,7 +323,7 @@ def constructed(cls: type, data: Any = None, *args: Any, **options: Any) -> Tabl
     dtype = options.pop("dtype", None)
     if cls is pd.DataFrame and type(data) is TracedArray and data.ndim == 2:
         is_copy = copies_on_write() if options.get("copy") is None else options["copy"]
-        table = filled(cls(blank(data), **options), data.copy() if is_copy else data)
+        table = filled(cls(with_placeholders(data), **options), data.copy() if is_copy else data)
     else:
-        table = settled(cls(boxed(data), **options))
+        table = normalised(cls(boxed(data), **options))
     return table if dtype is None else table.astype(dtype)

@@ -13,7 +13,7 @@ _FOLDS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maxim
 
 
 class Parts(NamedTuple):
-    """A division of an array. ``fold`` joins each part by a ufunc, and ``spread`` hands that to its elements."""
+    """A partition of an array. ``fold`` reduces each part by a ufunc, and ``spread`` broadcasts the results back."""
 
     fold: Callable[[np.ufunc, Any], Any]
     spread: Callable[[Any], Any]
@@ -49,7 +49,7 @@ def is_missing(x: Any) -> Any:
 
 
 def reduced(name: str, x: Any, parts: Parts = ROWS, skipna: bool = True, min_count: int = 0, ddof: int = 1) -> Any:
-    """A part with fewer than ``min_count`` values gives NaN."""
+    """Reduce each part. One with fewer than ``min_count`` values gives NaN."""
     absent = is_missing(x) if skipna else np.zeros(x.shape, bool)
     count = parts.fold(np.add, (~absent).astype(np.int64))
 
@@ -77,7 +77,7 @@ def reduced(name: str, x: Any, parts: Parts = ROWS, skipna: bool = True, min_cou
 
 
 def accumulated(name: str, x: Any, skipna: bool = True) -> Any:
-    """Along the last axis. A missing value stays missing."""
+    """Accumulate along the last axis. A missing value stays missing."""
     ufunc = ACCUMULATIONS[name]
     if not skipna or x.dtype.kind not in "fc":
         return ufunc.accumulate(x, axis=-1)
@@ -86,7 +86,7 @@ def accumulated(name: str, x: Any, skipna: bool = True) -> Any:
 
 
 def accumulated_in_groups(name: str, x: Any, ids: np.ndarray, skipna: bool = True) -> Any:
-    """Each group is a row of a matrix, whose ends are never read. Elements of no group, with the id -1, give NaN."""
+    """Accumulate within groups, each laid out as a padded row of a matrix. Elements with the group id -1 give NaN."""
     order = np.argsort(ids, kind="stable")
     place = np.empty(len(ids), np.intp)
     place[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
@@ -97,9 +97,9 @@ def accumulated_in_groups(name: str, x: Any, ids: np.ndarray, skipna: bool = Tru
 
 
 def in_windows(name: str, x: Any, start: np.ndarray, end: np.ndarray, min_count: int, ddof: int = 1) -> Any:
-    """For pandas' windows an infinity is missing too."""
+    """Reduce each window ``x[start:end]``. As in pandas' windows, an infinity counts as missing."""
     x = np.where(np.isfinite(x), x.astype(np.float64), np.nan)
-    if name in ("sum", "mean") and not start.any():  # they only grow, and a matrix of them would be quadratic
+    if name in ("sum", "mean") and not start.any():  # expanding windows, for which a matrix would be quadratic in size
         present = ~np.isnan(x)
         total, count = (np.cumsum(np.pad(own, (1, 0)))[end] for own in (np.where(present, x, 0), present))
         result = total if name == "sum" else total / np.maximum(count, 1)

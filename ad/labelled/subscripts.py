@@ -13,24 +13,24 @@ from flatgrad.ad.labelled.tables import (
     Table,
     boxed,
     columns_of,
+    concretised,
     data_of,
     filled,
     have_same_labels,
     is_numeric,
-    settled,
-    steering,
+    normalised,
 )
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 
 
 def table_of(container: Any) -> Table:
-    """Of an indexer such as ``loc``, the table that it belongs to."""
+    """The table itself, or the table of an indexer such as ``loc``."""
     return container if is_table(container) else container.obj
 
 
 def _by_position(container: Any, key: Any) -> Any:
-    """The column of which a traced position takes one number, so that a loop over rows need not be unrolled."""
+    """The column that a traced scalar position indexes, or None. It lets a loop over rows compile without unrolling."""
     is_positional = not is_table(container) and getattr(container, "name", None) in ("iloc", "iat")
     if is_positional and container.obj.ndim == 1 and is_traced(key) and key.dtype.kind in "iu" and not key.ndim:
         return container.obj._values if is_numeric(container.obj._values) else None
@@ -42,7 +42,7 @@ def item(container: Any, key: Any) -> Any:
         return asarray(data_of(column))[key]
     if isinstance(container, pd.DataFrame) and isinstance(key, pd.DataFrame):
         return operations.where("where", container, key)
-    return container[steering(key)]
+    return container[concretised(key)]
 
 
 def _is_traced_mask(key: Any) -> bool:
@@ -50,23 +50,26 @@ def _is_traced_mask(key: Any) -> bool:
     return is_traced(data) and data.dtype == bool and data.ndim == 1
 
 
-def _same_way(container: Any, table: Table) -> Any:
+def _same_indexer(container: Any, table: Table) -> Any:
     return table if is_table(container) else getattr(table, container.name)
 
 
 def _written_columns(container: Any, key: Any) -> list[int]:
-    """pandas shows which they are on a table of zeros."""
+    """The positions of the columns that a store writes, found by making the store on a table of zeros."""
     table = table_of(container)
     if table.ndim == 1:
         return [0]
     marks = pd.DataFrame(np.zeros(table.shape), table.index, table.columns)
     with warnings.catch_warnings(action="ignore"):
-        _same_way(container, marks)[key] = 1.0
+        _same_indexer(container, marks)[key] = 1.0
     return np.flatnonzero((marks.to_numpy()[:, : table.shape[1]] == 1).any(axis=0)).tolist()
 
 
 def _store_under_mask(container: Any, mask: Any, rest: tuple[Any, ...], value: Any) -> bool:
-    """Every row is written in a copy, and the mask chooses. False if the shape or the dtypes would depend on it."""
+    """Store under a traced mask, by writing every row of a copy and then selecting.
+
+    Returns False if the shape or the dtypes would depend on the mask.
+    """
     table = table_of(container)
     is_aligned = (
         isinstance(value, pd.Series) and getattr(container, "name", None) == "loc" and value.index.equals(table.index)
@@ -81,7 +84,7 @@ def _store_under_mask(container: Any, mask: Any, rest: tuple[Any, ...], value: A
     if any(not is_numeric(old[k]) or data_of(old[k]).dtype.kind not in "fc" for k in places):
         return False
     del old
-    store(_same_way(container, new), key, value)
+    store(_same_indexer(container, new), key, value)
     if new.shape != table.shape:
         return False
     operations.make_writable(table, places)
@@ -92,7 +95,7 @@ def _store_under_mask(container: Any, mask: Any, rest: tuple[Any, ...], value: A
 
 
 def _is_whole_columns(container: Any, key: Any) -> bool:
-    """Whether a store puts new columns in place of the old, and does not write into them."""
+    """Whether a store replaces whole columns instead of writing into them."""
     return isinstance(container, pd.DataFrame) and not isinstance(key, slice) and not is_bool_indexer(key)
 
 
@@ -109,9 +112,9 @@ def store(container: Any, key: Any, value: Any) -> None:
         new = operations.where("mask", table, key, value)
         return store(table.iloc, (slice(None), slice(None)), new)
     rows, *rest = key if type(key) is tuple and key else (key,)
-    if _is_traced_mask(rows) and _store_under_mask(container, rows, steering(tuple(rest)), value):
+    if _is_traced_mask(rows) and _store_under_mask(container, rows, concretised(tuple(rest)), value):
         return None
-    key = steering(key)
+    key = concretised(key)
     if _has_traced(value) and not _is_whole_columns(container, key):
         operations.make_writable(table, _written_columns(container, key))
     if is_traced(value) and value.ndim == 2:
@@ -120,5 +123,5 @@ def store(container: Any, key: Any, value: Any) -> None:
     elif is_traced(value) and value.ndim == 1 and _is_whole_columns(container, key):
         value = value.copy()
     container[key] = boxed(value)
-    settled(table)
+    normalised(table)
     return None

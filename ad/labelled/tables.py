@@ -1,4 +1,4 @@
-"""Tables column by column: how traced values go into one, and come out again."""
+"""Converts the columns of tables to and from traced values."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -28,12 +28,12 @@ VERSION = int(pd.__version__.partition(".")[0])
 
 
 def copies_on_write() -> bool:
-    """Before pandas 3, tables share their memory with their slices and with the arrays that they were made of."""
+    """Whether copy-on-write is on. Without it, tables share memory with their slices and their source arrays."""
     return VERSION >= 3 or pd.options.mode.copy_on_write is True
 
 
 def owns_its_numbers(table: Table) -> bool:
-    """Whether a write to it can change no other table."""
+    """Whether a write to this table can change no other table."""
     return copies_on_write() or not (getattr(table, "_is_cached", False) or table._is_copy is not None)
 
 
@@ -49,24 +49,24 @@ def data_of(values: Any) -> Any:
     return values.data if type(values) is Column else values
 
 
-def become(table: Table, other: Table) -> None:
-    """As pandas' own operators do it, with no warning about copies."""
+def replace_contents(table: Table, other: Table) -> None:
+    """Give ``table`` the contents of ``other``, as pandas' in-place operators do, with no warning about copies."""
     table._update_inplace(other, **({} if VERSION >= 3 else {"verify_is_copy": False}))
 
 
 def put(table: Table, new: Mapping[int, Any]) -> Table:
-    """Replace some columns by arrays that are the table's alone."""
+    """Replace some columns in place, by arrays that nothing else refers to."""
     for k, values in new.items():
         column = pd.Series(values, table.index, values.dtype, copy=False)
         if table.ndim == 1:
-            become(table, column)
+            replace_contents(table, column)
         else:
             table.isetitem(k, column)
     return table
 
 
 def replaced(table: Table, new: Mapping[int, Any]) -> Table:
-    """The same in a copy, which pandas knows to share the other columns."""
+    """Like ``put``, but in a shallow copy, which pandas knows to share the other columns."""
     return put(table.copy(deep=False), new) if new else table
 
 
@@ -75,7 +75,7 @@ def as_column(data: Any) -> Any:
 
 
 def lifted(x: Any) -> Any:
-    """A table in which every column of numbers can meet traced ones."""
+    """A table whose numeric columns are all ``Column``s, so that they accept traced operands."""
     if not is_table(x):
         return x
     return replaced(
@@ -84,12 +84,13 @@ def lifted(x: Any) -> Any:
 
 
 def of_one_dtype(table: Table) -> Table:
-    """pandas transposes columns of numbers in their common dtype, but as objects if ours differ from the others."""
+    """Convert numeric columns to their common dtype. pandas would transpose a mix of traced and plain ones as
+    objects."""
     kinds = {data_of(own).dtype.kind if is_numeric(own) else "O" for own in columns_of(table)}
     return filled(table, asarray(array_of(table)).copy()) if table.ndim == 2 and kinds <= set("iufc") else table
 
 
-def _settled_column(values: Any) -> Any:
+def _normalised_column(values: Any) -> Any:
     if type(values) is Column:
         return values if is_traced(values.data) else as_column(values.data)
     if type(values) is not np.ndarray or values.dtype != object or {Number, TracedArray}.isdisjoint(map(type, values)):
@@ -104,29 +105,29 @@ def _settled_column(values: Any) -> Any:
 
 
 def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
-    """Over the items of a list, a tuple or a dict. None for anything else."""
+    """Map a function over the items of a list, a tuple or a dict. None for anything else."""
     if type(x) is dict:
         return {key: function(item) for key, item in x.items()}
     return type(x)(map(function, x)) if type(x) in (list, tuple) else None
 
 
-def settled(x: Any) -> Any:
-    """What pandas has made, with just the traced numbers in Columns. Tables change in place."""
+def normalised(x: Any) -> Any:
+    """Normalise a result of pandas, so that exactly its traced columns are ``Column``s. Tables are changed in place."""
     if is_table(x):
         for labels in x.axes:
             if any(type(level.dtype) is TracedDtype for level in getattr(labels, "levels", [labels])):
                 unsupported("use traced values as labels")
-        pairs = [(own, _settled_column(own)) for own in columns_of(x)]
+        pairs = [(own, _normalised_column(own)) for own in columns_of(x)]
         return put(x, {k: new for k, (own, new) in enumerate(pairs) if new is not own})
     if type(x) is Number or type(x) is Column:
         x = unboxed(x)
     if type(x) is TracedArray:
         return x if x.ndim or is_traced(x) else known(x)
-    return x if (items := _mapped(settled, x)) is None else items
+    return x if (items := _mapped(normalised, x)) is None else items
 
 
 def replace_arrays(table: Table, replace: Callable[[Any], Any]) -> None:
-    """In place, as when a transform ends and leaves plain numbers."""
+    """Apply ``replace`` to the traced data in place, as when a transform ends and leaves plain values."""
     new = {}
     for k, own in enumerate(columns_of(table)):
         if type(own) is Column and (data := replace(own.data)) is not own.data:
@@ -136,23 +137,26 @@ def replace_arrays(table: Table, replace: Callable[[Any], Any]) -> None:
     put(table, new)
 
 
-def steering(x: Any) -> Any:
-    """A key or an option with plain integers and masks in place of traced ones. Floats would lose their derivative."""
+def concretised(x: Any) -> Any:
+    """A key or option with its traced integers and masks made concrete.
+
+    Floats are refused: they would lose derivatives.
+    """
     if type(x) in (list, tuple):
-        return type(x)(map(steering, x))
+        return type(x)(map(concretised, x))
     if type(x) is dict:
-        return {key: steering(item) for key, item in x.items()}
+        return {key: concretised(item) for key, item in x.items()}
     if type(x) is slice:
-        return slice(*steering((x.start, x.stop, x.step)))
+        return slice(*concretised((x.start, x.stop, x.step)))
     if is_table(x) and holds_traced(x):
-        return replaced(x, {k: steering(own.data) for k, own in enumerate(columns_of(x)) if type(own) is Column})
+        return replaced(x, {k: concretised(own.data) for k, own in enumerate(columns_of(x)) if type(own) is Column})
     if is_traced(x) and x.dtype.kind in "fc":
         unsupported("take a traced float for a label or an option")
     return x if type(x) is not TracedArray else known(x) if x.ndim else known(x).item()
 
 
 def boxed(x: Any) -> Any:
-    """Values in the form in which pandas can take them."""
+    """Wrap traced values so that pandas accepts them: a vector as a ``Column``, and a scalar as a ``Number``."""
     if type(x) is not TracedArray:
         return x if (items := _mapped(boxed, x)) is None else items
     if not is_traced(x):
@@ -162,16 +166,16 @@ def boxed(x: Any) -> Any:
     return Column(x) if x.ndim else Number(x)
 
 
-def blank(x: Any) -> Any:
-    """The same with plain ones in place of the traced numbers, for pandas to answer what does not depend on them."""
+def with_placeholders(x: Any) -> Any:
+    """``x`` with arrays of ones as placeholders for its traced values, for questions that do not depend on them."""
     if is_table(x):
         columns = enumerate(columns_of(x))
-        return put(x.copy(), {k: blank(own.data) for k, own in columns if type(own) is Column})
+        return put(x.copy(), {k: with_placeholders(own.data) for k, own in columns if type(own) is Column})
     if is_data_array(x):
         return x.copy(data=np.ones(x.shape, x.dtype))
     if type(x) is TracedArray:
         return np.ones(x.shape, x.dtype)[()] if is_traced(x) else known(x)
-    return x if (items := _mapped(blank, x)) is None else items
+    return x if (items := _mapped(with_placeholders, x)) is None else items
 
 
 def filled(like: Table, array: Any) -> Table:
@@ -184,7 +188,7 @@ def filled(like: Table, array: Any) -> Table:
 
 
 def to_numpy(table: Table, dtype: Any = None, copy: bool = False, na_value: Any = np.nan) -> Any:
-    """What may be a view in pandas and cannot be one here is read-only."""
+    """The table's values as an array. It is read-only where pandas might return a view and we cannot."""
     columns = columns_of(table)
     kinds = {data_of(own).dtype.kind == "b" for own in columns}
     if not all(map(is_numeric, columns)) or (len(kinds) > 1 and dtype is None):
@@ -213,7 +217,7 @@ def have_same_labels(a: Table, b: Table) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Labels:
-    """A table without the numbers in some of its columns."""
+    """A table's static part: its labels, and its columns other than those at ``places``."""
 
     like: Table
     places: tuple[int, ...]
@@ -235,7 +239,10 @@ class Labels:
         return ["values"] if self.like.ndim == 1 else [self.like.columns[k] for k in self.places]
 
     def build(self, columns: Sequence[Any]) -> Any:
-        """Arrays of another shape, as in a Jacobian, fit no labels. A column without a derivative has zeros."""
+        """Rebuild the table, with zeros for a column that is None.
+
+        Arrays of another shape, as in a Jacobian, get no labels.
+        """
         length = len(self.like)
         columns = [np.zeros(length) if x is None else x for x in columns]
         if any(getattr(x, "shape", None) != (length,) for x in columns):
@@ -245,7 +252,8 @@ class Labels:
 
 
 def taken_apart(table: Table, kinds: str = "") -> tuple[list[Any], Labels]:
-    """The traced columns, and the plain ones of these kinds of dtype."""
+    """Split a table into its labels and its data: the traced columns, and the plain ones whose dtype is of these
+    kinds."""
     columns = dict(enumerate(columns_of(table)))
     chosen = {k: x for k, x in columns.items() if type(x) is Column or (is_numeric(x) and x.dtype.kind in kinds)}
     like = put(table.copy(), {k: np.zeros(len(table)) for k in chosen})
@@ -255,7 +263,7 @@ def taken_apart(table: Table, kinds: str = "") -> tuple[list[Any], Labels]:
 
 
 class TableNode:
-    """A table as a node of a tree, which is put together as a table. Users' trees have tables as leaves."""
+    """A table as a tree node, which unflattens to a table. In users' trees, tables are leaves."""
 
     def __init__(self, columns: list[Any], layout: Labels) -> None:
         self.parts = columns, layout
@@ -266,7 +274,10 @@ def as_node(table: Table) -> TableNode:
 
 
 def _as_node(layout: Labels, given: Any) -> Any:
-    """A tangent or a cotangent of a table: an array of its shape, or a table with its labels."""
+    """Convert a table's tangent or cotangent to a node.
+
+    It may be an array of the same shape, or a table with the same labels.
+    """
     if np.shape(given) != layout.like.shape or (is_table(given) and not have_same_labels(given, layout.like)):
         return given
     array = asarray(array_of(given))

@@ -1,6 +1,6 @@
-"""xarray's objects. xarray is plain Python that can hold any array, so it runs with hooks, on traced arrays.
+"""Support for xarray. It is plain Python that can hold any array, so it runs with hooks on traced arrays.
 
-What is left for this file is where a DataArray enters or leaves a transform.
+This file only handles a DataArray that enters or leaves a transform.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from flatgrad.ad.core import tree
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DataArrayLabels:
-    """A DataArray without its numbers."""
+    """A DataArray's static part: everything but its values."""
 
     like: Any
 
@@ -28,13 +28,13 @@ class DataArrayLabels:
         return str(dict(self.like.sizes))
 
     def build(self, parts: Sequence[Any]) -> Any:
-        """An array of another shape, as in a Jacobian, fits no labels."""
+        """Rebuild the DataArray. An array of another shape, as in a Jacobian, gets no labels."""
         (data,) = parts
         return self.like.copy(data=data) if getattr(data, "shape", None) == self.like.shape else data
 
 
 class DataArrayNode:
-    """A DataArray as a node of a tree, which is put together as a DataArray."""
+    """A DataArray as a tree node, which unflattens to a DataArray."""
 
     def __init__(self, data: Any, labels: DataArrayLabels) -> None:
         self.parts = [data], labels
@@ -45,7 +45,7 @@ def as_node(array: Any, data: Any) -> DataArrayNode:
 
 
 def _projected(labels: DataArrayLabels, given: Any) -> Any:
-    """A tangent or a cotangent: an array, or a DataArray with the same axes and labels."""
+    """Convert a tangent or cotangent to a node. It may be an array, or a DataArray with the same axes and labels."""
     like = labels.like
     if not hasattr(given, "dims"):
         return DataArrayNode(given, labels)

@@ -5,7 +5,7 @@
 >>> fg.grad(logsumexp)(np.zeros(2))
 array([0.5, 0.5])
 
-Each subpackage mirrors SciPy's of that name. Its files declare what they cover, with the decorators of dispatch.py.
+Each subpackage wraps SciPy's of the same name. Its files register overrides, with the decorators of dispatch.py.
 """
 
 import importlib

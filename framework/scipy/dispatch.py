@@ -1,4 +1,4 @@
-"""The table of what is covered, and the one way in which a call chooses between SciPy's code and ours."""
+"""The table of overrides, and the dispatch of each call between SciPy's code and ours."""
 
 import functools
 import importlib
@@ -31,7 +31,7 @@ PACKAGES = {found.name for found in pkgutil.iter_modules([str(Path(__file__).par
 
 
 class Override(NamedTuple):
-    """Our code for one of SciPy's callables, the options that cannot change its result, and the calls it is for."""
+    """Our implementation of a SciPy callable, the options that it ignores, and a test for the calls that it handles."""
 
     function: Call
     ignored: frozenset[str]
@@ -40,16 +40,17 @@ class Override(NamedTuple):
 
 FUNCTIONS: dict[object, Override] = {}
 METHODS: dict[tuple[type, str], Override] = {}
-_VALIDATED = ("fft", "interpolate.", "linalg.", "spatial.", "special.", "stats.")  # where ours repeats SciPy's Python
-_SOLVERS = ("optimize.", "differentiate.", "odr.")  # their steps do not have their solution's derivative
+# SciPy validates the arguments of these overrides.
+_VALIDATED = ("fft", "interpolate.", "linalg.", "spatial.", "special.", "stats.")
+_SOLVERS = ("optimize.", "differentiate.", "odr.")  # never inlined: differentiating their steps is wrong
 
 
 def overrides(*originals: object, ignores: str = "", when: Call | None = None) -> Callable[[Function], Function]:
-    """Declare what runs in place of SciPy's functions or classes when a traced value is in reach.
+    """Register a function to run in place of SciPy's functions or classes when a call involves a traced value.
 
-    It gets the user's own arguments, by the names of SciPy's signature. An option that it leaves out is refused by
-    name, unless that has its default or is among ``ignores``. For a class it returns a ``Proxy``.
-    A call for which ``when(*args, **kwargs)`` is false goes to SciPy's own Python.
+    It gets the user's arguments, under the names in SciPy's signature. An option that it does not take is refused by
+    name, unless the option has its default value or is listed in ``ignores``. The override of a class returns a
+    ``Proxy``. If ``when(*args, **kwargs)`` is false, the call goes to SciPy's own Python.
     """
 
     def decorate(function: Function) -> Function:
@@ -62,8 +63,10 @@ def overrides(*originals: object, ignores: str = "", when: Call | None = None) -
 def overrides_method(
     cls: type, *names: str, ignores: str = "", when: Call | None = None
 ) -> Callable[[Function], Function]:
-    """The same for methods of a class and its subclasses. The first argument is SciPy's object or a ``Proxy``,
-    so the function reads only the attributes that both have."""
+    """Like ``overrides``, for methods of a class and its subclasses.
+
+    The first argument is SciPy's object or a ``Proxy``, so the function may read only the attributes that both have.
+    """
 
     def decorate(function: Function) -> Function:
         METHODS.update({(cls, name): Override(function, frozenset(ignores.split()), when) for name in names})
@@ -73,7 +76,7 @@ def overrides_method(
 
 
 def refuse_option(function: str, option: str) -> NoReturn:
-    """For a value of an option that is not covered, as in ``refuse_option("optimize.root", "method='krylov'")``."""
+    """Raise for an unsupported option, as in ``refuse_option("optimize.root", "method='krylov'")``."""
     raise TraceError(
         f"{user_line()} calls scipy.{function} with {option}, which is not covered for traced values; "
         "docs/scipy.md lists what is"
@@ -81,14 +84,14 @@ def refuse_option(function: str, option: str) -> NoReturn:
 
 
 def _public_name(thing: object) -> str:
-    """As in ``sparse.linalg.cg``."""
+    """The name below ``scipy``, as in ``sparse.linalg.cg``."""
     module = (getattr(thing, "__module__", None) or "").partition("._")[0].removeprefix("scipy.")
     return f"{module}.{getattr(thing, '__name__', type(thing).__name__)}"
 
 
 @functools.lru_cache(1024)
 def _signature(function: Call) -> inspect.Signature | None:
-    """None where arguments cannot all be passed by name."""
+    """The function's signature, or None if its arguments cannot all be passed by name."""
     try:
         signature = inspect.signature(function)
     except ValueError:
@@ -98,7 +101,7 @@ def _signature(function: Call) -> inspect.Signature | None:
 
 @functools.cache
 def _takes_positions(function: Call) -> bool:
-    """A function in C may call its parameters anything, so ours takes them by position."""
+    """Whether an override takes its arguments by position, as those of C functions do, whose names are unreliable."""
     own = inspect.signature(function.func if isinstance(function, functools.partial) else function)
     return any(p.kind is p.POSITIONAL_ONLY for p in own.parameters.values())
 
@@ -132,7 +135,7 @@ def _run_ours(
 
 
 class UnsupportedError(TraceError):
-    """The refusal of one of SciPy's functions, by its ``name``."""
+    """A SciPy function, ``name``, does not support traced values."""
 
     name = ""
 
@@ -151,14 +154,20 @@ def _has_function(args: Sequence[object], kwargs: Params) -> bool:
 
 
 class Dispatcher:
-    """One of SciPy's callables, as a call under a transform needs it. A method has its object in ``owner``."""
+    """Sends each call of a SciPy callable, under a transform, to SciPy or to its override.
+
+    ``owner`` holds a method's object.
+    """
 
     def __init__(self, original: Call, override: Override | None, name: str, owner: tuple[object, ...] = ()) -> None:
         self.__wrapped__, self._override, self._name, self._owner = original, override, name, owner
         self.is_overridden = override is not None
 
     def is_inlined(self, args: Sequence[object], kwargs: Params, is_inner: bool) -> bool:
-        """Whether SciPy's own Python may run on traced values. An inner call is one that such Python makes."""
+        """Whether SciPy's own Python may run on traced values.
+
+        ``is_inner`` means that the caller is itself inlined SciPy code.
+        """
         if self._override:
             return (
                 self._override.when is not None
@@ -166,14 +175,14 @@ class Dispatcher:
                 and (is_inner or self._is_listed())
             )
         if self._name.startswith("sparse."):
-            return str(self.__wrapped__.__module__).endswith("._interface")  # that of LinearOperator
+            return str(self.__wrapped__.__module__).endswith("._interface")  # LinearOperator's module
         is_solver = self._name.startswith(_SOLVERS) or (
             self._name.startswith("integrate.") and _has_function(args, kwargs)
         )
         return self._is_listed() or (is_inner and not is_solver)
 
     def _is_listed(self) -> bool:
-        """A class stands for its methods, and for the user's subclasses."""
+        """Whether inlined.py lists the callable. A listed class includes its methods, and the user's subclasses."""
         if not self._owner:
             return is_listed(self.__wrapped__)
         cls = self._owner[0] if isinstance(self._owner[0], type) else type(self._owner[0])
@@ -182,7 +191,7 @@ class Dispatcher:
         )
 
     def refusal(self, error: Exception) -> TraceError | None:
-        """What to raise for an error of tracing in its Python. None for one that the user's own function has made."""
+        """The error to raise when tracing SciPy's Python fails. None if the original error should propagate."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if type(error) is not UnsupportedError and isinstance(error, TraceError):
             if "SciPy's" not in str(error) and all(is_library(frame.f_globals.get("__name__")) for frame in frames):
@@ -218,7 +227,10 @@ class Dispatcher:
         return _run_ours(override, self._name, original, self._owner, args, kwargs)
 
     def _try_anyway(self, args: Sequence[object], kwargs: Params) -> object:
-        """Some only hold a traced value, or ask what it is. Code in C may misread one without a word."""
+        """Call a constructor or a sparse function that has no override: some only store a traced value or inspect it.
+
+        Anything else is refused, since C code may silently misread one.
+        """
         original, is_sparse = (
             self.__wrapped__,
             self._name.rpartition(".")[0].startswith("sparse") and "linalg" not in self._name,
@@ -247,8 +259,10 @@ def _method(owner: Any, cls: type, name: str, function: Call) -> Dispatcher:
 
 
 class Proxy(Opaque):
-    """What stands for an object of SciPy's class ``cls`` whose ``attributes`` are traced. It has the covered
-    methods of that class, and is an instance of it to ``isinstance``."""
+    """Stands in for an object of SciPy's class ``cls`` whose ``attributes`` are traced.
+
+    It has the overridden methods of that class, and passes ``isinstance`` for it.
+    """
 
     def __init__(self, cls: type, /, **attributes: object) -> None:
         vars(self).update(attributes, _cls=cls)
@@ -279,7 +293,7 @@ class Proxy(Opaque):
 
 @functools.cache
 def _load(module: str) -> bool:
-    """Import what covers this module's package. Whether it is SciPy's at all."""
+    """Import the overrides for this module's package. Returns whether the module is SciPy's."""
     top, package, *_ = [*module.split("."), ""]
     if top == "scipy" and package in PACKAGES:
         importlib.import_module(f"flatgrad.scipy.{package}")
@@ -287,7 +301,7 @@ def _load(module: str) -> bool:
 
 
 def _on_lists(ufunc: np.ufunc, *args: object, **kwargs: object) -> object:
-    """A ufunc finds traced arrays by itself, but not those in a list."""
+    """Call a ufunc. It dispatches on traced arrays by itself, but not on those inside a list."""
     return ufunc(
         *(asarray(x) if isinstance(x, list | tuple | np.ndarray) and holds_traced([x]) else x for x in args), **kwargs
     )

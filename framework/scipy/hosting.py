@@ -1,4 +1,4 @@
-"""Running one of SciPy's solvers on recorded functions, and giving its solution derivatives."""
+"""Runs one of SciPy's solvers on the host with recorded callbacks, and differentiates its solution implicitly."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -32,7 +32,7 @@ def _full(name: str) -> str:
 
 
 class UnsupportedField:
-    """In place of a field of a result that is a by-product of the iteration, and so has no derivative."""
+    """A placeholder for a result's field that is a by-product of the iteration, and so has no derivative."""
 
     def __init__(self, function: str, field: str) -> None:
         self.function, self.field = function, field
@@ -58,7 +58,7 @@ def real(x: ArrayLike | Tree, name: str) -> Value:
 
 
 class Callback:
-    """``f(*arrays, *args)`` for float64 arrays of these shapes. A scalar is passed as a Python float is."""
+    """``f(*arrays, *args)``, recorded for float64 arrays of these shapes. A scalar is passed like a Python float."""
 
     def __init__(self, name: str, f: UserFunction, shapes: Sequence[Shape], args: Sequence[object] = ()) -> None:
         def flat(*values: Value) -> Values:
@@ -70,7 +70,7 @@ class Callback:
         self.closure = stage(flat, [ArrayType(shape, REAL) for shape in shapes], name)
 
     def on_vectors(self, count: int | None = None) -> Closure:
-        """The function from a vector to one with its results, or the first ``count`` of them."""
+        """The function from a flat vector to a flat vector of its results, or of the first ``count`` of them."""
 
         def flat(x: Value) -> Values:
             results = self.closure(x.reshape(self.shapes[0]) if self.shapes[0] else x[0])[:count]
@@ -80,7 +80,7 @@ class Callback:
 
     @cached_property
     def _run(self) -> Callable[..., Values]:
-        """Loops are too slow to interpret on every iteration."""
+        """The graph, compiled if it has loops, which are too slow to interpret at every step of the solver."""
         graph = self.closure.graph
         if not any(node.primitive is loop for node in graph.walk()):
             return graph
@@ -95,17 +95,17 @@ class Callback:
 
 
 def recorded_if_callable(name: str, f: object, shapes: Sequence[Shape], args: Sequence[object]) -> object:
-    """For an option such as ``jac``, which may also be a flag or the name of a method."""
+    """Record an option such as ``jac`` if it is a function. It may also be a flag or the name of a method."""
     if isinstance(f, str) and f == "cs":
         refuse_option(_full(name), "the complex step 'cs'")
     return Callback(name, f, shapes, args) if callable(f) else f
 
 
 def hosted(solve: Callable[..., Mapping[str, Any]], options: Params, fields: Mapping[str, ArrayType]) -> Params:
-    """``solve(**options)``, with plain numbers and functions in place of the traced and recorded ones.
+    """Call ``solve(**options)`` on the host, with plain numbers and functions in place of traced and recorded ones.
 
-    The ``fields`` of its result come back as values without derivatives; a count that it lacks is -1. Its other
-    fields come too if the numbers are known.
+    The ``fields`` of its result come back as values without derivatives; a missing count is -1. If all inputs are
+    concrete, the result's other fields are returned too.
     """
     functions = {key: f for key, f in options.items() if isinstance(f, Callback)}
     numbers = Flat({key: x for key, x in options.items() if key not in functions})
@@ -130,7 +130,7 @@ def hosted(solve: Callable[..., Mapping[str, Any]], options: Params, fields: Map
 
 
 def for_user(found: Params, fields: Mapping[str, ArrayType], **others: object) -> Params:
-    """The fields that a result shows as they are, with ``others``."""
+    """The ``fields`` that go to the user unchanged, merged with ``others``."""
     return {key: to_user(found[key], weak=not t.shape) for key, t in fields.items()} | others
 
 
@@ -139,12 +139,15 @@ def message(found: Params, key: str = "message") -> str:
 
 
 def slack(x: Value, start: Value) -> Value:
-    """How far from a solution a solver may stop, by a generous measure."""
+    """A generous bound on how far from the true solution a solver may stop."""
     return 1e-2 * np.maximum(largest(x.reshape(-1)), largest(stop_gradient(start).reshape(-1))) + 1e-3
 
 
 def free_of(start: Value, x: Value, success: Value, name: str) -> Value:
-    """A solution does not depend on where the search began. Where the search failed, ``x`` does."""
+    """Give ``x`` the derivative 0 with respect to ``start`` if the solver succeeded.
+
+    If it failed, ``x`` does depend on the start, and that derivative is an error.
+    """
     if not isinstance(start, Tracer):
         return x
     moved = stage(lambda y: [y - np.where(success, 0, start.reshape(-1))], [ArrayType((start.size,), REAL)])
@@ -160,8 +163,11 @@ def differentiable(
     start: Value,
     solver: LinearSolver | None = None,
 ) -> Value:
-    """The vector ``x`` as a solution of the equations. A solver may report success at a jump, or where it stalled,
-    so a derivative also needs Newton's step from there to be ``within`` this length."""
+    """The vector ``x``, with the implicit derivatives of a solution of ``equations``.
+
+    A solver may report success at a discontinuity, or where it stalled. So a derivative also requires the Newton step
+    from ``x`` to be no longer than ``within``.
+    """
     solver, still = solver or linear.chosen(equations, "auto"), linear.quiet(frozen(equations))
     if type_of(equations.graph.outputs[0]) != type_of(x):
         refuse_option(_full(name), "another number of equations than of unknowns")

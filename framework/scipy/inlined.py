@@ -1,7 +1,7 @@
 """The functions and classes of SciPy whose own Python runs on traced values.
 
-Not all of it may. Code that masks out a special case, as barycentric interpolation does at its nodes, has the right
-value there and the wrong derivative. Each name here passes the replay of SciPy's own tests.
+Not all of SciPy's Python is safe to trace. Code that masks out a special case, as barycentric interpolation does at its
+nodes, has the right value there but the wrong derivative. Each name here passes the replay of SciPy's own tests.
 """
 
 import functools
@@ -35,7 +35,7 @@ _NAMES = {
         median_abs_deviation trim_mean circmean circvar circstd entropy pearsonr linregress ttest_1samp ttest_ind
         ttest_rel chisquare wasserstein_distance gaussian_kde rv_continuous rv_discrete""",
 }
-# Of those that families.py lacks. The rest treat some value of a shape parameter apart, or lead to C.
+# Distributions that families.py lacks. Those not listed special-case some value of a shape parameter, or call C.
 _DISTRIBUTIONS = """anglit arcsine betaprime bradford burr burr12 dgamma dweibull exponnorm exponpow exponweib
     fatiguelife fisk foldcauchy foldnorm gengamma genlogistic gennorm gibrat gompertz halfgennorm halflogistic
     hypsecant invweibull johnsonsb johnsonsu laplace_asymmetric levy levy_l loggamma loglaplace lomax moyal nakagami
@@ -45,7 +45,7 @@ _DISTRIBUTIONS = """anglit arcsine betaprime bradford burr burr12 dgamma dweibul
 
 @functools.cache
 def _of_package(package: str) -> frozenset[object]:
-    """A name may be missing from some version of SciPy."""
+    """The listed objects of one package, skipping names that this version of SciPy lacks."""
     modules = {name: sys.modules.get(f"scipy.{name}") for name in _NAMES if name.partition(".")[0] == package}
     found = {getattr(module, own, None) for name, module in modules.items() for own in _NAMES[name].split()}
     found |= {type(getattr(modules["stats"], name)) for name in _DISTRIBUTIONS.split()} if package == "stats" else set()

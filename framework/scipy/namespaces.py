@@ -1,4 +1,4 @@
-"""What SciPy's Python asks in order to serve several array libraries. A traced array is NumPy's."""
+"""Answers SciPy's array API queries, so that it treats a traced array as a NumPy array."""
 
 import importlib
 

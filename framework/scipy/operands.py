@@ -1,4 +1,4 @@
-"""What the covers share to read their arguments and to raise SciPy's errors."""
+"""Helpers that overrides use to read their arguments and to raise SciPy's errors."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,7 +22,10 @@ Function = TypeVar("Function", bound=Callable[..., object])
 def overrides_values(
     *originals: object, ignores: str = "", when: Callable[..., bool] | None = None
 ) -> Callable[[Function], Function]:
-    """Like ``overrides``, for a function that takes and gives immutable values. Other covers can call it as it is."""
+    """Like ``overrides``, for a function that takes and returns immutable values.
+
+    Other overrides can call it directly.
+    """
 
     def decorate(function: Function) -> Function:
         overrides(*originals, ignores=ignores, when=when)(on_values(function))
@@ -38,7 +41,7 @@ def inexact(x: object, least: type[np.floating] = np.float32) -> Value:
 
 
 def shape_of(x: Any) -> Shape:
-    """Also of a list with traced items."""
+    """``np.shape``, also for a list with traced items."""
     return to_value(x).shape if isinstance(x, list | tuple) else np.shape(x)
 
 
@@ -71,13 +74,16 @@ def check(ok: Value | np.bool_, message: str, kind: type[Exception] = ValueError
 
 
 def assume(ok: Value | np.bool_, what: str) -> None:
-    """Where ``ok`` is false, SciPy has a result and we have none. A derivative is refused, and jit falls back."""
+    """Guard a case that SciPy handles and we do not.
+
+    Where ``ok`` is false, a derivative raises and ``jit`` falls back.
+    """
     message = f"{user_line()} {what}, which is not covered for traced values"
     require(to_value(ok), Guard(lambda batch_index: TraceError(message + in_batch(batch_index))))
 
 
 def fill(output: Array, value: Value) -> None:
-    """For a function in C that writes its result into an array."""
+    """Write a result into ``output``, as the overridden C function would."""
     store_item(output, ..., to_user(value))
 
 

@@ -1,4 +1,4 @@
-"""Whether a call has a traced value in reach: among its arguments, or in what a function among them returns."""
+"""Finds whether a call involves a traced value: in its arguments, or in the results of a callback among them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,11 +15,11 @@ from flatgrad.ad.scipy.sparse.array import SparseArray
 
 
 class Reached(TraceError):
-    """A traced value turned up where SciPy itself was to run."""
+    """A traced value was found in a call that SciPy itself was to run."""
 
 
 class Opaque:
-    """An object that is not a tree, and knows whether SciPy can take it."""
+    """An object that is not a tree, and converts itself for SciPy."""
 
     def as_scipy(self) -> object:
         """SciPy's own object. It raises Reached if there is none."""
@@ -61,15 +61,14 @@ def plain(x: Any, function: Callable[[Any], object] = lambda f: f) -> Any:
 
 
 def write_back(arguments: Sequence[object], copies: Sequence[Any]) -> None:
-    """SciPy has had copies of the arrays that hold constants, and may have filled them."""
+    """Copy back what SciPy wrote into its copies of constant traced arrays."""
     for x, copy in zip(arguments, copies, strict=True):
         if type(x) is TracedArray and x.size and not x.scalar and np.asarray(x.value).tobytes() != copy.tobytes():
             x[...] = copy
 
 
 class Watched:
-    """A user's function as SciPy gets it. It may close over traced values, which shows in its results,
-    or in its having branched on one."""
+    """A user's callback, as passed to SciPy. It raises ``Reached`` if it returns a traced value or branches on one."""
 
     def __init__(self, function: Callable[..., object]) -> None:
         self.__wrapped__ = function

@@ -15,7 +15,7 @@ _FUSED_TAPS = 32  # up to here a window is written out term by term, which compi
 
 
 def folded(index: Value, n: int, mode: str) -> Value:
-    """The place inside an axis of length ``n`` that one of ndimage's modes reads for each whole ``index``."""
+    """Map each integer ``index`` into an axis of length ``n``, by one of ndimage's boundary modes."""
     if mode in ("wrap", "grid-wrap"):
         return index % n
     if mode in ("reflect", "grid-mirror"):
@@ -45,7 +45,10 @@ def extended(x: Value, widths: Sequence[tuple[int, int]], mode: str, fill: Opera
 
 
 def window_sums(x: Value, weights: Value, skips_zeros: bool = False) -> Value:
-    """``sum(x[i + j] * weights[j])`` wherever the whole window fits. A zero that is skipped hides a NaN in ``x``."""
+    """``sum(x[i + j] * weights[j])`` wherever the window fits.
+
+    With ``skips_zeros``, a zero weight hides a NaN in ``x``.
+    """
     x, weights = promoted(x, weights)
     shape = tuple(n - m + 1 for n, m in zip(x.shape, weights.shape, strict=True))
 
@@ -61,7 +64,7 @@ def window_sums(x: Value, weights: Value, skips_zeros: bool = False) -> Value:
     longest = int(np.argmax(weights.shape))
     if weights.shape[-1] < weights.shape[longest]:
         return np.moveaxis(window_sums(np.moveaxis(x, longest, -1), np.moveaxis(weights, longest, -1)), -1, longest)
-    # Each row of weights runs over the rows of x laid end to end. What it finds across their seams is dropped.
+    # Convolve each row of weights with the rows of x laid end to end, and drop the results that span two rows.
     m, length = weights.shape[-1], math.prod(shape[:-1]) * x.shape[-1]
     terms = [
         convolution(np.pad(part(j).ravel(), (0, m - 1)), weights[j][::-1], start=m - 1, length=length)

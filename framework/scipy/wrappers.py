@@ -1,4 +1,4 @@
-"""SciPy's names as ``flatgrad.scipy`` offers them, for code whose calls are not redirected where they are made."""
+"""The names of ``flatgrad.scipy``: wrappers that dispatch even when called from code that has no hooks."""
 
 import importlib
 import inspect
@@ -16,8 +16,11 @@ from flatgrad.scipy.reach import Opaque
 
 
 class Wrapper(Opaque):
-    """A function, class or object of SciPy's, all of whose calls are dispatched. So do those of the objects that
-    it returns, which may meet traced values later. In every other way it is the original."""
+    """Wraps a SciPy function, class or object, and dispatches all its calls.
+
+    Objects that it returns are wrapped too, since they may be given traced values later. In every other way it behaves
+    like the original.
+    """
 
     def __init__(self, original: Callable[..., object]) -> None:
         vars(self).update(_original=original, __doc__=original.__doc__)
@@ -58,7 +61,7 @@ class Wrapper(Opaque):
 
 
 def _needs_wrapper(result: object) -> bool:
-    """Whether it has covered methods, and no operators that a mirror would hide."""
+    """Whether the object has overridden methods, and no operators that a wrapper would hide."""
     kind = type(result)
     return not hasattr(kind, "__add__") and any(issubclass(kind, cls) for cls, _ in METHODS)
 

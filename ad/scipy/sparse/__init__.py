@@ -1,7 +1,8 @@
-"""Sparse arrays: a fixed pattern and a traced vector of stored values.
+"""Sparse arrays: a fixed sparsity pattern and a traced vector of stored values.
 
-Where values go is worked out once per pattern, from positions alone, so a stored zero keeps its derivative. The
-arithmetic is gathers, segment sums and the primitives of products.py. Importing this does not import SciPy.
+The index arithmetic of each operation, its plan, is computed once per pattern and ignores the values, so a stored zero
+keeps its derivative. The values go through gathers, segment sums and the primitives of products.py. Importing this
+package does not import SciPy.
 """
 
 from flatgrad.ad.scipy.sparse import interop

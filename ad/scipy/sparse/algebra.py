@@ -18,7 +18,7 @@ from flatgrad.ad.scipy.sparse.products import product
 
 
 class Sparse(NamedTuple):
-    """A pattern and the value that holds its stored numbers."""
+    """A sparsity pattern and the vector of its stored values."""
 
     pattern: Pattern
     data: Value
@@ -61,7 +61,7 @@ def diagonal(a: Sparse, k: int) -> Value:
 
 
 def rearranged(a: Sparse, operation: Callable[[SciPyMatrix], SciPyMatrix], legacy: bool = False) -> Sparse | Value:
-    """The result of one of SciPy's operations that only select or move values, sparse or dense as it is there."""
+    """Apply a SciPy operation that only selects or moves values. The result is sparse or dense, as SciPy's is."""
     a = canonical(a)
     numbers = operation(plans.numbered(a.pattern.fixed(), legacy))
     if hasattr(numbers, "nnz"):
@@ -73,7 +73,7 @@ def rearranged(a: Sparse, operation: Callable[[SciPyMatrix], SciPyMatrix], legac
 
 
 def places(pattern: Pattern, index: Index) -> np.ndarray | None:
-    """Where the entries that an index selects are stored. None unless each is, and once."""
+    """The positions in ``data`` of the entries that ``index`` selects. None unless each is stored exactly once."""
     if plans.canonical(pattern.fixed(), pattern.format).pattern.nnz != pattern.nnz:
         return None
     numbers = plans.numbered(pattern.fixed(), False)[index]
@@ -111,7 +111,7 @@ def _broadcast(a: Sparse, shape: Shape) -> Sparse:
 
 
 def multiply(a: Sparse, b: Sparse) -> Sparse:
-    """The elementwise product, which stores the positions that both store."""
+    """The elementwise product, whose pattern is the intersection of the two."""
     shape, format = _product_shape(a.shape, b.shape), _result_format(a)
     if a.shape != shape and (b.shape == shape or a.pattern.grid[1] == 1):
         a, b = b, a
@@ -156,7 +156,7 @@ def matmul(a: Sparse | Value, b: Sparse | Value) -> Sparse | Value:
 
 
 def _times_dense(a: Sparse, x: Value) -> Value:
-    """The product as a matrix. CSC needs no conversion: it is the transpose of a CSR matrix on the same arrays."""
+    """``a @ x`` as a matrix. CSC needs no conversion: it is the transpose of a CSR matrix on the same arrays."""
     a = canonical(a, "csr") if a.pattern.format == "coo" else a
     transpose = a.pattern.format == "csc"
     data, x = promoted(a.data, reshaped(x, (*x.shape, 1)[:2]))

@@ -1,4 +1,4 @@
-"""What a transformed function sees in place of one of SciPy's sparse arrays."""
+"""The traced counterpart of SciPy's sparse arrays."""
 
 import functools
 import math
@@ -67,11 +67,11 @@ def _index_array(formats: tuple[str, ...], position: int) -> property:
 
 
 class SparseArray:
-    """A fixed ``pattern`` and the stored values ``data``, with the methods of SciPy's arrays. A ``legacy`` one
-    stands for a ``csr_matrix`` or the like, whose ``*`` is the matrix product. One that ``is_listed`` stands for
-    a ``lil_array``, and is CSR in every other way.
+    """A fixed ``pattern`` and the stored values ``data``, with the methods of SciPy's sparse arrays.
 
-    It also holds what SciPy's classes cannot, such as the stacked values that vmap and jacobian return.
+    With ``legacy`` it behaves like ``csr_matrix`` and the other matrix classes, whose ``*`` is the matrix product. With
+    ``is_listed`` it behaves like a ``lil_array``, but reports the format CSR. It can also hold data that SciPy's
+    classes cannot, such as the stacked values that ``vmap`` and ``jacobian`` return.
     """
 
     __hash__ = None  # type: ignore[assignment]
@@ -101,7 +101,7 @@ class SparseArray:
 
     @property
     def value(self) -> Sparse:
-        """What the array holds now."""
+        """The current contents, as an immutable value."""
         data = to_value(self.data)
         if data.shape != (self.nnz,):
             raise ValueError(
@@ -139,7 +139,7 @@ class SparseArray:
     imag = property(lambda self: self._with_data(self.data.imag))
 
     def example(self) -> SciPyMatrix:
-        """An empty array of the class that this one stands for."""
+        """An empty array of the SciPy class that this one imitates."""
         import scipy.sparse
 
         name = f"{'lil' if self.is_listed else self.format}_{'matrix' if self.legacy else 'array'}"
@@ -149,7 +149,7 @@ class SparseArray:
         return self.tolil(copy=True) if self.is_listed else self._with_data(fresh(self.data))
 
     def eliminate_zeros(self) -> None:
-        """The pattern cannot depend on values, so the zeros stay stored, and keep their derivatives."""
+        """Do nothing: the pattern cannot depend on values, so zeros stay stored and keep their derivatives."""
 
     def asformat(self, format: str | None, copy: bool = False) -> "SparseArray":
         if format == "lil":
@@ -221,7 +221,7 @@ class SparseArray:
         return self.diagonal(offset).sum()
 
     def __getitem__(self, index: Index) -> Any:
-        fixed = _fixed(index)
+        fixed = _constant_index(index)
         if self._draft is not None:
             selection = self._result(self._draft.read(fixed))
             return lift(selection).tolil() if is_sparse(selection) else selection
@@ -233,12 +233,12 @@ class SparseArray:
             _unsupported("assignment into the format coo, or into a vector,")
         value = algebra.dense(lift(new).value) if is_sparse(new) else to_value(as_array(new))
         if self._draft is not None:
-            self._draft.write(_fixed(index), value)
-        elif (places := algebra.places(self.pattern, _fixed(index))) is not None:
+            self._draft.write(_constant_index(index), value)
+        elif (places := algebra.places(self.pattern, _constant_index(index))) is not None:
             self.data[places] = to_user(value.reshape(places.shape) if value.size == places.size else value)
         else:
             draft = Draft(self.value, self.legacy)
-            draft.write(_fixed(index), value)
+            draft.write(_constant_index(index), value)
             self._pattern, self._data = draft.finished().pattern, to_user(draft.finished().data, writable=True)
 
     def setdiag(self, values: ArrayLike, k: int = 0) -> None:
@@ -361,7 +361,7 @@ def _is_zero(scalar: object) -> bool:
 
 
 def constant(index: Any) -> Any:
-    """The numbers in an index. They decide a pattern, so they cannot wait until run time."""
+    """The concrete value of an index. It determines a pattern, so it must be known while tracing."""
     if isinstance(index, list) and TracedArray in set(map(type, index)):
         return [constant(item) for item in index]
     if type(index) is not TracedArray:
@@ -374,7 +374,7 @@ def constant(index: Any) -> Any:
     return concrete(index.value)
 
 
-def _fixed(index: Index) -> Index:
+def _constant_index(index: Index) -> Index:
     return tuple(map(constant, index)) if isinstance(index, tuple) else constant(index)
 
 
@@ -402,7 +402,7 @@ def lift(matrix: SciPyMatrix) -> SparseArray:
 
 
 def operate(name: str, a: Any, b: Any) -> Any:
-    """The operator that NumPy calls ``name``, on two operands of which at least one is sparse."""
+    """Apply the operator that NumPy calls ``name`` to two operands, of which at least one is sparse."""
     a, b = (lift(x) if is_sparse(x) else x for x in (a, b))
     own, other = (a, b) if isinstance(a, SparseArray) else (b, a)
     if name == "matmul" or (name == "multiply" and (own.legacy or is_matrix(a)) and not _is_scalar(other)):
@@ -420,7 +420,7 @@ def operate(name: str, a: Any, b: Any) -> Any:
 
 
 def _divide(a: SparseArray, dense: ArrayLike) -> SparseArray:
-    with np.errstate(divide="ignore"):  # a row that stores nothing has the sum 0, and nothing to divide
+    with np.errstate(divide="ignore"):  # a divisor may be 0 where nothing is stored, as for an empty row's sum
         return a.multiply(np.divide(1, dense))
 
 

@@ -1,4 +1,4 @@
-"""Constructors with SciPy's signatures. Given nothing traced, they are SciPy's."""
+"""Constructors with SciPy's signatures. With no traced argument, they call SciPy's."""
 
 import operator
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ import numpy as np
 from flatgrad.ad.core import Shape, tree
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Value
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Tree, Value
 from flatgrad.ad.numpy.boundary import fresh, is_array, to_user, to_value
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.scipy.sparse.array import SparseArray, build, constant, lift
+from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, build, constant, lift
 from flatgrad.ad.scipy.sparse.matrix import as_array
 from flatgrad.ad.scipy.sparse.pattern import Pattern, intern
 
 
 def is_plain(x: object) -> bool:
-    """Whether SciPy itself can take all that is in this tree."""
+    """Whether the tree holds nothing traced, so that SciPy itself can take it."""
     if is_sparse(x):
         return not isinstance(x, SparseArray) and type(getattr(x, "data", None)) is not TracedArray
     if tree.kind_of(type(x)):
@@ -29,7 +29,7 @@ def is_plain(x: object) -> bool:
 def _indices(given: ArrayLike) -> np.ndarray:
     indices = np.asarray(constant(given))
     if indices.dtype.kind == "f" and np.all(np.isfinite(indices) & (np.trunc(indices) == indices)):
-        indices = indices.astype(np.int64)  # as np.zeros or np.loadtxt holds them
+        indices = indices.astype(np.int64)  # indices from np.zeros or np.loadtxt are floats
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
         raise ValueError(
             f"{user_line()}: the indices of a sparse array are vectors of integers, "
@@ -64,7 +64,7 @@ def _traced(data: ArrayLike) -> Array:
 
 
 def from_dense(x: object) -> SparseArray:
-    """Every entry is stored: which of them are zero is not known in advance, and a zero has a derivative too."""
+    """A dense array as COO with every entry stored: its zeros are unknown while tracing, and have derivatives too."""
     value = to_value(as_array(x))
     pattern = intern("coo", value.shape, [axis.ravel() for axis in np.indices(value.shape)])
     return SparseArray(pattern, to_user(value.reshape(-1)))
@@ -90,40 +90,98 @@ def _construct(format: str, arg1: Any, shape: Sequence[int] | None, dtype: DType
 
 
 def coo_array(
-    arg1: object, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None, copy: bool = False
+    arg1: MatrixLike | tuple[Tree, ...],
+    shape: Sequence[int] | None = None,
+    dtype: DTypeLike | None = None,
+    copy: bool = False,
 ) -> SparseArray:
-    """A sparse array from ``(data, (rows, columns))``, three vectors of one length, or from another array.
+    """A sparse array in coordinate format, whose stored values may be traced.
 
-    ``data`` may be traced; the indices are constants. Values at the same position add up.
+    The indices are constants. Values at the same position add up.
 
-    >>> from flatgrad import grad
-    >>> grad(lambda v: coo_array((v, ([0, 0, 1], [1, 1, 0]))).power(2).sum())(np.array([1.0, 2.0, 4.0]))
-    array([6., 6., 8.])
+    Args:
+        arg1: ``(data, (rows, columns))``, three vectors of shape (nnz,); or a sparse or dense array. A traced dense
+            array has all its entries stored, zeros included.
+        shape: The shape, with one or two axes. By default, the smallest that holds the indices.
+        dtype: The dtype of the values. By default, that of ``data``.
+        copy: Whether to copy the values.
+
+    Returns:
+        SciPy's ``coo_array`` if nothing is traced, and otherwise a traced array with its interface.
+
+    Raises:
+        ValueError: If an index is out of range, or the lengths of the vectors differ.
+        TraceError: If the indices are traced by ``jit`` or ``vmap``.
+
+    Examples:
+        >>> def loss(v):
+        ...     return fg.sparse.coo_array((v, ([0, 0, 1], [1, 1, 0]))).power(2).sum()
+        >>> fg.grad(loss)(np.array([1.0, 2.0, 4.0]))
+        array([6., 6., 8.])
     """
     return _construct("coo", arg1, shape, dtype, copy)
 
 
 def csr_array(
-    arg1: object, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None, copy: bool = False
+    arg1: MatrixLike | tuple[Tree, ...],
+    shape: Sequence[int] | None = None,
+    dtype: DTypeLike | None = None,
+    copy: bool = False,
 ) -> SparseArray:
-    """A sparse array stored by rows, from ``(data, indices, indptr)`` or whatever ``coo_array`` takes. Row ``i``
-    holds ``data[indptr[i]:indptr[i + 1]]``, in the columns that the same slice of ``indices`` names.
+    """A sparse array in compressed sparse row format, whose stored values may be traced.
 
-    >>> from flatgrad import grad
-    >>> grad(lambda v: (csr_array((v, [0, 1, 1], [0, 2, 3])) @ np.array([2.0, 3.0])).sum())(np.ones(3))
-    array([2., 3., 3.])
+    Row ``i`` holds ``data[indptr[i]:indptr[i + 1]]``, in the columns given by the same slice of ``indices``.
+
+    Args:
+        arg1: ``(data, indices, indptr)``, of shapes (nnz,), (nnz,) and (rows + 1,); or anything that ``coo_array``
+            takes. The indices are constants.
+        shape: The shape, with one or two axes. By default, the smallest that holds the indices.
+        dtype: The dtype of the values. By default, that of ``data``.
+        copy: Whether to copy the values.
+
+    Returns:
+        SciPy's ``csr_array`` if nothing is traced, and otherwise a traced array with its interface.
+
+    Raises:
+        ValueError: If an index is out of range, or ``indptr`` does not rise from 0 to nnz.
+        TraceError: If the indices are traced by ``jit`` or ``vmap``.
+
+    Examples:
+        >>> def total(v):
+        ...     return (fg.sparse.csr_array((v, [0, 1, 1], [0, 2, 3])) @ np.array([2.0, 3.0])).sum()
+        >>> fg.grad(total)(np.ones(3))
+        array([2., 3., 3.])
     """
     return _construct("csr", arg1, shape, dtype, copy)
 
 
 def csc_array(
-    arg1: object, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None, copy: bool = False
+    arg1: MatrixLike | tuple[Tree, ...],
+    shape: Sequence[int] | None = None,
+    dtype: DTypeLike | None = None,
+    copy: bool = False,
 ) -> SparseArray:
-    """A sparse array stored by columns; it is ``csr_array`` with rows and columns exchanged.
+    """A sparse array in compressed sparse column format, whose stored values may be traced.
 
-    >>> from flatgrad import grad
-    >>> grad(lambda v: csc_array((v, [0, 1, 1], [0, 2, 3]))[1, 0])(np.ones(3))
-    array([0., 1., 0.])
+    Column ``j`` holds ``data[indptr[j]:indptr[j + 1]]``, in the rows given by the same slice of ``indices``.
+
+    Args:
+        arg1: ``(data, indices, indptr)``, of shapes (nnz,), (nnz,) and (columns + 1,); or anything that ``coo_array``
+            takes. The indices are constants.
+        shape: The shape, (rows, columns). By default, the smallest that holds the indices.
+        dtype: The dtype of the values. By default, that of ``data``.
+        copy: Whether to copy the values.
+
+    Returns:
+        SciPy's ``csc_array`` if nothing is traced, and otherwise a traced array with its interface.
+
+    Raises:
+        ValueError: If an index is out of range, or ``indptr`` does not rise from 0 to nnz.
+        TraceError: If the indices are traced by ``jit`` or ``vmap``.
+
+    Examples:
+        >>> fg.grad(lambda v: fg.sparse.csc_array((v, [0, 1, 1], [0, 2, 3]))[1, 0])(np.ones(3))
+        array([0., 1., 0.])
     """
     return _construct("csc", arg1, shape, dtype, copy)
 
@@ -147,13 +205,28 @@ def diags_array(
     format: str | None = None,
     dtype: DTypeLike | None = None,
 ) -> SparseArray:
-    """A sparse array with one vector or scalar per offset; offsets above 0 lie above the main diagonal.
+    """A sparse array from its diagonals, which may be traced.
 
-    With traced diagonals the format is CSR unless another is given.
+    Args:
+        diagonals: One vector or scalar for each offset; a scalar is repeated along its diagonal. With a single integer
+            as ``offsets``, just that diagonal.
+        offsets: Distinct integers. 0 is the main diagonal, and positive offsets lie above it.
+        shape: The shape, (rows, columns). By default, the square that the first diagonal fills.
+        format: ``"csr"``, ``"csc"``, ``"coo"`` or ``"lil"``. The default is CSR for traced diagonals, and SciPy's
+            default otherwise.
+        dtype: The dtype of the values. By default, the common dtype of traced diagonals.
 
-    >>> from flatgrad import grad
-    >>> grad(lambda k: diags_array([-k, 2 * k], offsets=[1, 0], shape=(3, 3)).sum())(1.0)
-    np.float64(4.0)
+    Returns:
+        SciPy's array if nothing is traced, and otherwise a traced array with its interface.
+
+    Raises:
+        ValueError: If an offset is repeated or out of range, or a diagonal is too short.
+
+    Examples:
+        >>> def total(k):
+        ...     return fg.sparse.diags_array([-k, 2 * k], offsets=[1, 0], shape=(3, 3)).sum()
+        >>> float(fg.grad(total)(1.0))
+        4.0
     """
     offsets = constant(offsets)
     if is_plain(diagonals):

@@ -1,4 +1,4 @@
-"""Assignments that change a pattern. Each costs what it writes, and the stored values are put together once."""
+"""Assignments that change a pattern. Each costs only what it writes, and the stored values are assembled once."""
 
 import bisect
 
@@ -16,7 +16,11 @@ _FEW = 16
 
 
 class Draft:
-    """SciPy's ``lil`` array holds the number of each value, counted through all the parts ever written. 0 is zero."""
+    """A sparse array under construction.
+
+    ``numbers`` is a SciPy ``lil`` array that holds, for each entry, an index into the concatenation of all the values
+    ever written. Index 0 is the value zero.
+    """
 
     def __init__(self, start: Sparse, legacy: bool) -> None:
         pattern, data = algebra.canonical(start)
@@ -24,7 +28,7 @@ class Draft:
         self.numbers = plans.numbered(pattern.fixed(), legacy).tolil()
         self._parts: list[Value] = [np.zeros((), self.dtype), data]
         self._starts = [0, 1, 1 + data.size]
-        self._last: tuple[object, Sparse] | None = None  # the result, and the graph that it was recorded in
+        self._last: tuple[object, Sparse] | None = None  # the cached result, after the stage that recorded it
 
     def write(self, index: Index, new: Value) -> None:
         """As in SciPy, a constant zero is not stored."""
@@ -40,13 +44,13 @@ class Draft:
         return part[np.unravel_index(number - self._starts[which], part.shape)] if part.ndim else part
 
     def _run(self, numbers: np.ndarray) -> Value:
-        """The values of these numbers, which lie in one part."""
+        """The values at these indices, which all lie in one part."""
         which = bisect.bisect_right(self._starts, numbers[0]) - 1
         part = reshaped(self._parts[which], (self._parts[which].size,))
         return part if part.size == 1 else plans.take(part, numbers - self._starts[which])
 
     def _values(self, numbers: np.ndarray) -> Value:
-        if 0 < numbers.size <= _FEW:  # as scalars, which compile to less than gathers do
+        if 0 < numbers.size <= _FEW:  # a few scalar reads compile to less code than a gather
             return reshaped(np.stack([self._one(number) for number in numbers.flat]), numbers.shape)
         used, places = np.unique(numbers.ravel(), return_inverse=True)
         if not used.size:

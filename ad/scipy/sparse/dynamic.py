@@ -1,8 +1,8 @@
-"""The patterns of jit's arguments, as run-time values.
+"""Dynamic sparsity patterns: the patterns of ``jit``'s arguments, as run-time values.
 
-While the function is traced, each plan that is made from such a pattern is noted, and its index arrays enter the
-graph as inputs. A call with other patterns makes the same plans from those, and uses the same code if every array
-has the size that it had. Code that looks at the indices themselves ties the trace to them.
+Tracing records each plan that is computed from such a pattern, and makes the plan's index arrays inputs of the graph. A
+call with other patterns recomputes the same plans, and reuses the compiled code if every array keeps its size. Code
+that reads the indices themselves specialises the trace on them, which is called being ``tied``.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -38,12 +38,12 @@ def _size(pattern: Pattern) -> Hashable:
 
 
 def outline(structure: tree.Structure) -> Hashable:
-    """The structure with only the size of each pattern."""
+    """The tree structure with each pattern reduced to its format, shape and nnz."""
     return _with_patterns(structure, _size)
 
 
 class DynamicPattern(Pattern):
-    """Stands for the ``number``-th pattern of a call, which is ``known`` in the call that is traced."""
+    """A proxy for the ``number``-th pattern of a call. ``known`` is that pattern in the traced call."""
 
     def __init__(self, ledger: "PlanLedger", known: Pattern, number: int) -> None:
         self.ledger, self.known, self.number = ledger, known, number
@@ -83,7 +83,7 @@ class DynamicIndices(Staged):
 
 
 class Planning:
-    """What the plans of one call gave. Calls with equal ``sizes`` can share their code."""
+    """The patterns and index arrays that one call's plans produce. Calls with equal ``sizes`` can share code."""
 
     def __init__(self, given: Sequence[Pattern]) -> None:
         self.patterns: list[Pattern] = []
@@ -99,7 +99,7 @@ class Planning:
                 self.patterns += [leaf] * (leaf not in self.patterns)
                 self.sizes.append((self.patterns.index(leaf), _size(leaf)))
             else:
-                self.arrays.append(np.ascontiguousarray(leaf).view())  # an object of its own, to be found again
+                self.arrays.append(np.ascontiguousarray(leaf).view())  # a distinct object, to be found again by its id
                 self.sizes.append(type_of(leaf))
 
     def make(self, work: Callable[..., Plan], args: Sequence[Hashable]) -> Plan:
@@ -109,14 +109,14 @@ class Planning:
 
 
 class Binding(NamedTuple):
-    """What one call adds to the arguments of the compiled function, and the structure of its result."""
+    """The index arrays that one call appends to the compiled function's arguments, and the structure of its result."""
 
     indices: list[np.ndarray]
     structure: tree.Structure
 
 
 class PlanLedger:
-    """The plans of one trace, for arguments of this structure. A ``tied`` trace serves no other patterns."""
+    """Records the plans of one trace. A ``tied`` trace is valid only for the patterns that it was traced with."""
 
     def __init__(self, structure: tree.Structure, tied: bool) -> None:
         self.given, self.tied = _patterns(structure), tied
@@ -126,30 +126,30 @@ class PlanLedger:
         self._plans: dict[Hashable, Tree] = {}
         self._read: list[int] = []  # the arrays that the graph reads
 
-    def _stand_in(self, pattern: Pattern) -> DynamicPattern:
+    def _as_dynamic(self, pattern: Pattern) -> DynamicPattern:
         number = self._first.patterns.index(pattern)
         return self._dynamic.setdefault(number, DynamicPattern(self, pattern, number))
 
     def open(self, structure: tree.Structure) -> tree.Structure:
-        """The structure of the arguments as the function gets them. Call it inside the trace."""
+        """The structure of the arguments, with dynamic patterns. Call this inside the trace."""
         if self.tied or not self.given:
             return structure
         assert isinstance(state.stage, Stage)
         self._stage = state.stage
-        return _with_patterns(structure, self._stand_in)
+        return _with_patterns(structure, self._as_dynamic)
 
     def _input(self, array: np.ndarray) -> Staged:
         return DynamicIndices(self._stage, self, array)
 
     def plan(self, work: Callable[..., Plan], args: tuple[Hashable, ...]) -> Plan:
-        """The plan, with traced arrays and dynamic patterns in it."""
+        """Compute and record a plan. Its arrays become inputs of the graph, and its patterns become dynamic."""
         if (work, args) not in self._plans:
             count = len(self._first.arrays)
             plan = self._first.make(work, args)
             arrays = iter(self._first.arrays[count:])
             self._steps.append((work, args))
             self._plans[work, args] = tree.map(
-                lambda leaf: self._stand_in(leaf) if isinstance(leaf, Pattern) else self._input(next(arrays)), plan
+                lambda leaf: self._as_dynamic(leaf) if isinstance(leaf, Pattern) else self._input(next(arrays)), plan
             )
         return self._plans[work, args]  # type: ignore[return-value]
 
@@ -158,7 +158,7 @@ class PlanLedger:
         if not self._dynamic:
             return closure
         graph, captured = closure.graph, closure.captured
-        # A function on the host may be given a sparse array, which is put together again when the code runs.
+        # A host call may take a sparse array, which is rebuilt at run time from the traced call's pattern.
         self.tied |= any(isinstance(node.primitive, HostCall) for node in graph.walk())
         numbers = {id(array): number for number, array in enumerate(self._first.arrays)}
         moved = [id(value) in numbers for value in captured]
@@ -172,7 +172,7 @@ class PlanLedger:
 
     @property
     def indices(self) -> list[np.ndarray]:
-        """Those last inputs, in the call that was traced."""
+        """The index arrays that ``close`` made inputs, with their values in the traced call."""
         return [self._first.arrays[number] for number in self._read]
 
     def _binding(self, planning: Planning, result: tree.Structure) -> Binding:
@@ -184,7 +184,7 @@ class PlanLedger:
         return self._binding(self._first, result)
 
     def bind(self, arguments: tree.Structure, result: tree.Structure) -> Binding | None:
-        """None if the trace does not serve the patterns of these arguments."""
+        """Replay the plans on these arguments' patterns. None if the trace is not valid for them."""
         if not self.given or (given := _patterns(arguments)) == self.given:
             return self.first(result)
         if self.tied:

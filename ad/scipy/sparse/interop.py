@@ -30,7 +30,7 @@ def _flatten(matrix: object) -> tuple[list[Array], Layout]:
 
 
 def _project(layout: Layout, cotangent: Any) -> object:
-    """A cotangent that is dense, or has another pattern, counts only where the array stores a value."""
+    """Project a cotangent that is dense, or has another pattern, onto the array's stored entries."""
     pattern, legacy = layout
     if not (is_sparse(cotangent) or is_array(cotangent)) or cotangent.shape != pattern.shape:
         return cotangent
@@ -41,7 +41,7 @@ def _project(layout: Layout, cotangent: Any) -> object:
     return SparseArray(pattern, data, legacy)
 
 
-# One kind serves all classes, so that a traced array matches the plain one that it stands for.
+# All classes share one kind, so that a traced array has the same tree structure as the plain one.
 _KIND = tree.Kind(
     "sparse array",
     _flatten,
@@ -52,7 +52,7 @@ _KIND = tree.Kind(
 
 
 def _resolve(cls: type) -> tree.Kind | None:
-    scipy = sys.modules.get("scipy.sparse")  # whoever holds one of its arrays has imported it
+    scipy = sys.modules.get("scipy.sparse")  # it is already imported if one of its arrays exists
     return (
         _KIND if issubclass(cls, SparseArray) or (scipy and issubclass(cls, scipy.sparray | scipy.spmatrix)) else None
     )
@@ -64,14 +64,17 @@ implements("sparse operator", role="handles")(operate)
 
 @implements("sparse conversion", role="handles")
 def _conversion(array: Any, caller: FrameType) -> np.ndarray | None:
-    """The answer to scipy.sparse's own np.asarray. Its operators defer to the other operand if that looks like a
-    single object. Anything else there would lose the derivative; None lets an array of constants through."""
+    """Handle ``np.asarray`` called on a traced value from inside ``scipy.sparse``.
+
+    SciPy's operators defer to the other operand if it converts to a 0-d object array, so they get one. Any other use
+    would lose the derivative, and is an error. None lets a constant array convert as usual.
+    """
     entry = caller  # the function that the user called
     while entry.f_back and entry.f_back.f_globals.get("__name__", "").startswith("scipy.sparse."):
         entry = entry.f_back
     name = entry.f_code.co_name
     if name in ("__matmul__", "__mul__", "__truediv__", "dot") and ".linalg." not in entry.f_globals["__name__"]:
-        # COO's dot refuses a single object, but does nothing else with the answer before it goes on to @.
+        # COO's dot rejects a 0-d object array, but otherwise ignores the result and goes on to @.
         return np.empty((0,) if caller.f_code.co_name == "dot" else (), object)
     if not isinstance(array, SparseArray) and not isinstance(array.value, Tracer):
         return None

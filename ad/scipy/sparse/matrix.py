@@ -1,4 +1,4 @@
-"""A stand-in for ``np.matrix``, which is what the dense results of ``csr_matrix`` and its kin are."""
+"""The traced counterpart of ``np.matrix``, the type of the dense results of ``csr_matrix`` and similar classes."""
 
 import operator
 import sys
@@ -33,7 +33,7 @@ def as_matrix(array: Array) -> "DenseMatrix | np.matrix":
 
 
 def _sample(x: object) -> object:
-    """Plain numbers in place of traced ones. Square matrices are positive definite."""
+    """A plain sample array in place of a traced one. Square samples are positive definite."""
     if type(x) is DenseMatrix:
         return np.asarray(_sample(x.data)).view(np.matrix)
     if not isinstance(x, TracedArray):
@@ -44,7 +44,10 @@ def _sample(x: object) -> object:
 
 
 def _like_numpy(function: Callable[..., Tree], *args: object, **kwargs: object) -> Any:
-    """Apply a function to the arrays. A run on samples tells which results NumPy makes matrices, and their shapes."""
+    """Apply a function to the underlying arrays.
+
+    A run on samples shows which results NumPy makes matrices, and their shapes.
+    """
 
     def mapped(change: Callable[[object], object]) -> Tree:
         given, options = tree.map(change, (args, kwargs), is_leaf=is_matrix)
@@ -71,7 +74,7 @@ def _operators(name: str) -> tuple[Callable[..., "DenseMatrix"], Callable[..., "
 
 
 class DenseMatrix:
-    """The traced array ``data``, whose ``*`` is the matrix product and whose parts keep two axes."""
+    """Wraps the traced array ``data``, so that ``*`` is the matrix product and slices keep two axes."""
 
     __array_priority__ = 2000.0
     __hash__ = None  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Where the stored values of a sparse array lie."""
+"""Sparsity patterns, and the cache of plans that each one has."""
 
 import functools
 import weakref
@@ -18,8 +18,10 @@ _PLANS_KEPT = 24  # per pattern
 
 
 class Pattern:
-    """A format, a shape of one or two axes, and index arrays that nobody writes to: the coordinates of COO, or
-    ``(indices, indptr)``. Make one with ``intern``: equal patterns are then one object, and compare at no cost."""
+    """A format, a shape of one or two axes, and read-only index arrays: COO's coordinates, or ``(indices, indptr)``.
+
+    Make one with ``intern``, so that equal patterns are the same object and compare in constant time.
+    """
 
     def __init__(self, format: str, shape: Shape, arrays: Sequence[np.ndarray]) -> None:
         self.format, self.shape, self.arrays = format, shape, tuple(arrays)
@@ -46,7 +48,7 @@ class Pattern:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """The shape, in which a vector is one row."""
+        """The shape with two axes: a vector counts as one row."""
         return as_grid(self.shape)
 
     @cached_property
@@ -64,7 +66,7 @@ class Pattern:
         return self
 
     def plan(self, work: Callable[..., T], args: tuple[Hashable, ...]) -> T:
-        """``work(*args)``, remembered for as long as the pattern lives."""
+        """``work(*args)``, cached on the pattern, which keeps the most recently used plans."""
         plans, key = self._plans, (work, *args[1:])
         plan = plans.pop(key, None)
         plans[key] = plan = work(*args) if plan is None else plan
@@ -73,7 +75,7 @@ class Pattern:
         return plan
 
     def to_scipy(self, data: np.ndarray, legacy: bool = False) -> SciPyMatrix:
-        """SciPy's array, or with ``legacy`` its matrix, on this very ``data`` and on indices of its own."""
+        """SciPy's array, or with ``legacy`` its matrix. It shares ``data``, and has a copy of the indices."""
         import scipy.sparse
 
         cls = getattr(scipy.sparse, f"{self.format}_{'matrix' if legacy else 'array'}")
@@ -88,12 +90,15 @@ def as_grid(shape: Shape) -> tuple[int, int]:
 
 
 def planned(work: Callable[..., T]) -> Callable[..., T]:
-    """Remember the results of ``work(pattern, *hashable)``. If a pattern among them is dynamic, so is the plan."""
+    """Cache the results of ``work(pattern, *hashable)``.
+
+    If any pattern among the arguments is dynamic, so is the plan.
+    """
 
     @functools.wraps(work)
     def cached(pattern: Pattern, *args: Hashable) -> T:
-        late = [arg for arg in (pattern, *args) if isinstance(arg, Pattern) and type(arg) is not Pattern]
-        return late[0].plan(cached, (pattern, *args)) if late else pattern.plan(work, (pattern, *args))
+        dynamic = [arg for arg in (pattern, *args) if isinstance(arg, Pattern) and type(arg) is not Pattern]
+        return dynamic[0].plan(cached, (pattern, *args)) if dynamic else pattern.plan(work, (pattern, *args))
 
     return cached
 
@@ -103,8 +108,11 @@ _in_use: dict[int, tuple[weakref.ref[np.ndarray], Pattern]] = {}
 
 
 def intern(format: str, shape: Sequence[int], arrays: Sequence[np.ndarray], keep: bool = False) -> Pattern:
-    """The pattern that these arrays describe now. They are compared in full, and copied the first time. With
-    ``keep`` they are the user's, and the pattern lives as long as they do, so that its plans serve later calls."""
+    """The unique pattern for the current contents of these arrays.
+
+    They are compared in full, and copied the first time. With ``keep`` they belong to the user, and the pattern lives
+    as long as they do, so that later calls reuse its plans.
+    """
     shape = tuple(map(int, shape))
     if len(shape) not in (1, 2):
         raise TraceError(f"{user_line()}: a traced sparse array has one or two axes, not shape {shape}")
@@ -118,7 +126,7 @@ def intern(format: str, shape: Sequence[int], arrays: Sequence[np.ndarray], keep
             array.flags.writeable = False
         _known[pattern] = weakref.ref(pattern)
     source = arrays[0].base if isinstance(arrays[0].base, np.ndarray) else arrays[0]
-    if keep and source.flags.writeable:  # a pattern's own array, which is read-only, would never let go
+    if keep and source.flags.writeable:  # a pattern's own read-only array would keep it alive for ever
         _in_use[id(source)] = weakref.ref(source, functools.partial(_in_use.pop, id(source))), pattern
     return pattern
 

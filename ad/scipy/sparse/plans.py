@@ -1,4 +1,4 @@
-"""The integer work of sparse arithmetic: the pattern of a result, and which stored value goes where."""
+"""Plans, the index arithmetic of sparse operations: the pattern of a result, and where each stored value goes."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from flatgrad.ad.primitives.indexing import gather, scatter
 from flatgrad.ad.scipy.sparse.pattern import Pattern, SciPyMatrix, as_grid, intern, planned
 
 Coords = tuple[np.ndarray, np.ndarray]
-Places = np.ndarray | None  # int64 positions in a vector; None is each position in order
+Places = np.ndarray | None  # int64 positions in a vector; None is the identity
 
 
 def take(data: Value, source: Places) -> Value:
@@ -25,13 +25,13 @@ def add_up(data: Value, target: Places, size: int) -> Value:
 
 
 def keys(format: str, grid: tuple[int, int], coords: Coords) -> np.ndarray:
-    """Each position as one number, which rises in the order that the format keeps."""
+    """Each position as one integer, which increases in the format's storage order."""
     rows, columns = coords
     return columns * grid[0] + rows if format == "csc" else rows * grid[1] + columns
 
 
 class Assembly(NamedTuple):
-    """A pattern that is sorted and free of duplicates, and the place in it of each value given."""
+    """A sorted pattern without duplicates, and the position in it of each input value."""
 
     pattern: Pattern
     target: Places
@@ -119,7 +119,7 @@ def intersection(a: Pattern, b: Pattern, format: str) -> Pairing:
 
 @planned
 def contraction(a: Pattern, b: Pattern, format: str) -> Pairing:
-    """The matrix product, for ``b`` in CSR: each value of ``a`` meets the row of ``b`` that its column names."""
+    """The matrix product, for ``b`` in CSR: each entry (i, k) of ``a`` is paired with row k of ``b``."""
     (rows, inner), indptr = a.coords, b.arrays[1].astype(np.int64)
     counts = np.diff(indptr)[inner]
     left = np.repeat(np.arange(a.nnz), counts)
@@ -149,5 +149,5 @@ def listed(pattern: Pattern) -> Pattern:
 
 @planned
 def numbered(pattern: Pattern, legacy: bool) -> SciPyMatrix:
-    """SciPy's array that stores 1, 2, 3, ...: selecting from it shows where each value would go."""
+    """A SciPy array whose values are 1, 2, 3, ..., so that an operation on it shows where each stored value goes."""
     return pattern.to_scipy(np.arange(1, pattern.nnz + 1), legacy)

@@ -1,5 +1,7 @@
-"""The product of a sparse and a dense matrix, and a dense product sampled on a pattern: each is the other's
-transpose. The pattern is CSR, and its index arrays are operands, so that they never become source text."""
+"""Two primitives, each the other's transpose: sparse times dense, and a dense product sampled on a pattern.
+
+The pattern is CSR. Its index arrays are operands, so they are never embedded in generated source.
+"""
 
 from collections.abc import Sequence
 
@@ -16,7 +18,7 @@ _SAMPLE_BLOCK = 1 << 16  # elements gathered at a time, which keeps the memory i
 
 
 def csr(data: Value, indices: Value, indptr: Value, columns: int) -> SciPyMatrix:
-    """The array that computes on these operands, without copying them."""
+    """A SciPy CSR array on these operands, without copying them."""
     import scipy.sparse
 
     return scipy.sparse.csr_array((data, indices, indptr), shape=(len(indptr) - 1, columns))
@@ -28,7 +30,7 @@ def _routine(name: str, dtype: np.dtype, indices: ArrayType, *integers: int) -> 
 
 
 def _coordinates(indices: Value, indptr: Value) -> tuple[Value, Value]:
-    """The row and the column of each stored value. A row's number counts the rows that have ended before it."""
+    """The row and column of each stored value. Its row is the number of rows that end at or before it."""
     ends, blank = indptr[1:].astype(np.int64), zeros(ArrayType((indices.size + 1,), np.dtype(np.int64)))
     counts = scatter(blank, np.broadcast_to(np.int64(1), ends.shape), ends, axes=(0,), add=True)
     return np.cumsum(counts)[:-1], indices.astype(np.int64)

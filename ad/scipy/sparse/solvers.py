@@ -25,8 +25,8 @@ from flatgrad.ad.scipy.sparse.products import as_columns, csr, from_columns, pro
 from flatgrad.ad.scipy.sparse.unpivoted import Analysis, analyse
 
 
-class Stored(NamedTuple):
-    """A square CSR matrix. Making SciPy's object of it costs more than a small solve."""
+class CsrArrays(NamedTuple):
+    """The arrays of a square CSR matrix. Building SciPy's object from them costs more than a small solve."""
 
     data: np.ndarray
     indices: np.ndarray
@@ -37,32 +37,32 @@ class Stored(NamedTuple):
 
 
 class Method:
-    """How one call in the user's code solves its systems, those of its derivatives included."""
+    """The solver for one call in the user's code, which also solves the systems of its derivatives."""
 
     def __call__(
-        self, matrix: Stored, b: Value, options: Values, adjoint: bool, derived: bool
+        self, matrix: CsrArrays, b: Value, options: Values, adjoint: bool, derived: bool
     ) -> tuple[Value, list[int]]:
         """The solution for the columns of ``b``, and SciPy's ``info`` for each."""
         raise NotImplementedError
 
     def require_solved(self, info: Value) -> None:
-        """The implicit derivative holds only at a solution."""
+        """Raise unless ``info`` reports success, since the implicit derivative holds only at a solution."""
 
 
-def _same_pattern(a: Stored, b: Stored) -> bool:
+def _same_pattern(a: CsrArrays, b: CsrArrays) -> bool:
     return a.data.dtype == b.data.dtype and all(map(np.array_equal, a[1:], b[1:]))
 
 
 class _Factors:
-    """The factors of one matrix, each kind made when it is first needed."""
+    """The factors of one matrix: unpivoted if possible, and pivoted on demand."""
 
-    def __init__(self, matrix: Stored, analysis: Analysis | None, permc_spec: str | None, strict: bool) -> None:
+    def __init__(self, matrix: CsrArrays, analysis: Analysis | None, permc_spec: str | None, strict: bool) -> None:
         self.matrix, self.analysis, self.permc_spec, self.strict = matrix, analysis, permc_spec, strict
         self.unpivoted = analysis and analysis.factor(matrix.data)
 
     @cached_property
     def pivoted(self) -> SciPyMatrix:
-        """None for a singular matrix."""
+        """SuperLU's factors, or None for a singular matrix."""
         import scipy.sparse.linalg
 
         try:
@@ -79,29 +79,31 @@ class _Factors:
 
 
 class Direct(Method):
-    """LU factorisation. The last factors are kept, and serve for as long as the matrix stays the same. Compiled code
-    is likely to meet its pattern again, so it has that analysed, and pivots only where it must, until a pattern
-    changes. A singular matrix is an error if ``strict``, and otherwise gives a warning and NaN."""
+    """LU factorisation. The last factors are cached for as long as the matrix stays the same.
+
+    Compiled code is likely to see the same pattern again. So it analyses the first pattern and, until that changes,
+    pivots only when it must. A singular matrix is an error if ``strict``, and otherwise gives a warning and NaN.
+    """
 
     def __init__(self, permc_spec: str | None, strict: bool = False) -> None:
         self.permc_spec, self.strict, self.line = permc_spec, strict, user_line()
         self.analyses = state.stage is not None and str(permc_spec).upper() != "NATURAL"
         self.last: _Factors | None = None
 
-    def _factors(self, matrix: Stored) -> _Factors:
+    def _factors(self, matrix: CsrArrays) -> _Factors:
         last = self.last
         if last and _same_pattern(last.matrix, matrix):
             if np.array_equal(last.matrix.data, matrix.data):
                 return last
             own, analysis = last.matrix._replace(data=matrix.data.copy()), last.analysis
         else:
-            own = Stored(*map(np.copy, matrix))
+            own = CsrArrays(*map(np.copy, matrix))
             analysis = analyse(own.indices, own.indptr, own.data.dtype) if self.analyses and not last else None
         last = self.last = _Factors(own, analysis, self.permc_spec, self.strict)
         return last
 
     def __call__(
-        self, matrix: Stored, b: Value, options: Values, adjoint: bool, derived: bool
+        self, matrix: CsrArrays, b: Value, options: Values, adjoint: bool, derived: bool
     ) -> tuple[Value, list[int]]:
         x = self._factors(matrix).solve(b, adjoint)
         if x is None and not derived:
@@ -112,13 +114,13 @@ class Direct(Method):
 
 
 def unit_of(x: np.ndarray) -> float:
-    """The power of two nearest below the largest entry. Dividing by it is exact."""
+    """The largest entry's magnitude, rounded down to a power of two so that dividing by it is exact."""
     size = float(np.max(np.abs(x), initial=0))
     return math.ldexp(0.5, math.frexp(max(size, float(np.finfo(x.dtype).tiny)))[1]) if 0 < size < math.inf else 1.0
 
 
 def _adjoint_preconditioner(M: SciPyMatrix) -> SciPyMatrix:
-    """None if it has no adjoint. That costs iterations, not accuracy."""
+    """The adjoint of ``M``, or None if it has none. That costs iterations, not accuracy."""
     import scipy.sparse.linalg
 
     operator = scipy.sparse.linalg.aslinearoperator(M)
@@ -130,13 +132,16 @@ def _adjoint_preconditioner(M: SciPyMatrix) -> SciPyMatrix:
 
 
 class Krylov(Method):
-    """One of SciPy's iterative solvers. They square norms, so they get a system whose entries are of order one."""
+    """One of SciPy's iterative solvers. They square norms, so the system is first scaled to entries of order one."""
 
     def __init__(self, name: str, options: Flat) -> None:
         self.name, self.options, self.line = name, options, user_line()
 
     def _for_derivative(self, given: Params, b: np.ndarray, adjoint: bool) -> Params:
-        """The start and the absolute tolerance belong to the user's right-hand side, not to this one."""
+        """The options for a derivative's solve.
+
+        ``x0`` and ``atol`` suit only the user's right-hand side, and are dropped.
+        """
         kept = {key: given[key] for key in ("M", "restart") if given.get(key) is not None}
         if adjoint and "M" in kept and self.name != "cg":
             kept["M"] = _adjoint_preconditioner(kept["M"])
@@ -156,7 +161,7 @@ class Krylov(Method):
         return x * np.float64(unit / size), info
 
     def __call__(
-        self, matrix: Stored, b: Value, options: Values, adjoint: bool, derived: bool
+        self, matrix: CsrArrays, b: Value, options: Values, adjoint: bool, derived: bool
     ) -> tuple[Value, list[int]]:
         with untraced():
             given = self.options.rebuild(options)
@@ -194,13 +199,13 @@ class Solve(Primitive):
     def evaluate(
         self, data: Value, b: Value, indices: Value, indptr: Value, *options: Value, method: Method, **how: bool
     ) -> list[Value]:
-        x, info = method(Stored(data, indices, indptr), b, options, **how)
+        x, info = method(CsrArrays(data, indices, indptr), b, options, **how)
         return [x, np.array(info, np.int64, like=b)]
 
     def infer(self, data: ArrayType, b: ArrayType, *rest: ArrayType, **params: object) -> list[ArrayType]:
         return [b, ArrayType(b.shape[1:], np.dtype(np.int64))]
 
-    def _again(self, args: Sequence[Value], b: Value, info: Value, method: Method, adjoint: bool) -> Value:
+    def _derived_solve(self, args: Sequence[Value], b: Value, info: Value, method: Method, adjoint: bool) -> Value:
         x, own = self(args[0], b, *args[2:], method=method, adjoint=adjoint, derived=True)
         method.require_solved(np.where(info == 0, own, info))
         return x
@@ -209,18 +214,18 @@ class Solve(Primitive):
         self, args: Sequence[Value], tangents: Tangents, method: Method, adjoint: bool, derived: bool
     ) -> JvpResults:
         x, info = self(*args, method=method, adjoint=adjoint, derived=derived)
-        moved, b = tangents[:2]
-        if moved is not None:
-            moved = moved.conj() if adjoint else moved
-            b = add_values(b, -product(moved, x, *args[2:4], columns=len(x), transpose=adjoint))
-        return [x, info], [None if b is None else self._again(args, b, info, method, adjoint), None]
+        dA, b = tangents[:2]
+        if dA is not None:
+            dA = dA.conj() if adjoint else dA
+            b = add_values(b, -product(dA, x, *args[2:4], columns=len(x), transpose=adjoint))
+        return [x, info], [None if b is None else self._derived_solve(args, b, info, method, adjoint), None]
 
     def vjp(self, args: Sequence[Value], active: Flags, method: Method, adjoint: bool, derived: bool) -> VjpResults:
         x, info = self(*args, method=method, adjoint=adjoint, derived=derived)
 
         def pullback(cotangents: Cotangents) -> Cotangents:
             assert cotangents[0] is not None
-            y = self._again(args, cotangents[0], info, method, not adjoint)
+            y = self._derived_solve(args, cotangents[0], info, method, not adjoint)
             u, v = (x, y) if adjoint else (y, x)
             return [sampled(-u, v.conj(), *args[2:4]) if active[0] else None, y, *[None] * len(args[2:])]
 
@@ -258,21 +263,35 @@ def solve_by(
 def iterate(name: str, A: MatrixLike, b: ArrayLike, options: Params) -> tuple[Array, int]:
     """``(x, info)`` from SciPy's iterative solver of this name."""
     if is_sparse(options.get("M")):
-        lift(options["M"]).pattern.fixed()  # it is put together again when the code runs
+        lift(options["M"]).pattern.fixed()  # specialise on it, since it is rebuilt at run time
     flat = Flat(options)
     x, info = solve_by(name, A, b, Krylov(name, flat), flat.values)
     return to_user(x), to_user(info[0], weak=True)
 
 
 def spsolve(A: SciPyMatrix, b: ArrayLike, permc_spec: str | None = None, use_umfpack: bool = True) -> Array:
-    """The solution of ``A @ x = b``, for a sparse ``A`` of shape (n, n) and ``b`` of shape (n,) or (n, k).
+    """Solve the sparse linear system ``A @ x = b`` by LU factorisation.
 
-    Derivatives reuse the LU factors. As in SciPy, a singular matrix gives a MatrixRankWarning and NaN.
-    ``use_umfpack`` permits UMFPACK, which only a call on plain arrays takes up.
+    The derivative is implicit, ``A @ dx = db - dA @ x``, and reuses the factors. As in SciPy, a singular matrix gives a
+    ``MatrixRankWarning`` and NaN.
 
-    >>> from flatgrad import grad, sparse
-    >>> grad(lambda d: spsolve(sparse.diags_array(d), np.ones(2)).sum())(np.array([1.0, 2.0]))
-    array([-1.  , -0.25])
+    Args:
+        A: A sparse array of shape (n, n).
+        b: The right-hand side, of shape (n,) or (n, k). It must be dense if anything is traced.
+        permc_spec: SuperLU's column ordering, as in SciPy.
+        use_umfpack: Whether SciPy may use UMFPACK. It has no effect if anything is traced.
+
+    Returns:
+        The solution, of shape (n,), or (n, k) if k > 1.
+
+    Raises:
+        ValueError: If ``A`` is not square, or ``b`` has a different number of rows.
+
+    Examples:
+        >>> def total(d):
+        ...     return fg.sparse.spsolve(fg.sparse.diags_array(d), np.ones(2)).sum()
+        >>> fg.grad(total)(np.array([1.0, 2.0]))
+        array([-1.  , -0.25])
     """
     if is_plain((A, b)):
         import scipy.sparse.linalg
@@ -293,15 +312,33 @@ def cg(
     M: MatrixLike | None = None,
     callback: Callable[[np.ndarray], object] | None = None,
 ) -> tuple[Array, int]:
-    """``(x, info)`` by conjugate gradients, for a Hermitian positive definite ``A`` (n, n) and ``b`` (n,).
+    """Solve ``A @ x = b`` by conjugate gradients (Hestenes and Stiefel, 1952).
 
-    It stops at ``norm(b - A @ x) <= max(rtol * norm(b), atol)``, and ``info`` is 0; otherwise ``info`` counts the
-    iterations, and a derivative raises LinAlgError. ``M`` approximates the inverse of ``A``. A derivative is one
-    more solve, to the same ``rtol``.
+    The iteration stops when ``norm(b - A @ x) <= max(rtol * norm(b), atol)``. The derivative is implicit, and takes one
+    more solve to the same ``rtol``.
 
-    >>> from flatgrad import grad, sparse
-    >>> grad(lambda d: cg(sparse.diags_array(d), np.ones(2))[0].sum())(np.array([1.0, 2.0]))
-    array([-1.  , -0.25])
+    Args:
+        A: A Hermitian positive definite array of shape (n, n), sparse or dense.
+        b: The right-hand side, of shape (n,).
+        x0: The initial guess, of shape (n,). By default, zeros.
+        rtol: The relative tolerance on the residual.
+        atol: The absolute tolerance on the residual.
+        maxiter: The most iterations. By default, ``10 * n``.
+        M: A preconditioner, which approximates the inverse of ``A``.
+        callback: Called after each iteration with the current solution, as a plain array.
+
+    Returns:
+        ``(x, info)``: the solution, of shape (n,), and 0 on convergence or otherwise the number of iterations.
+
+    Raises:
+        numpy.linalg.LinAlgError: If a derivative is taken and a solve has not converged.
+
+    Examples:
+        >>> def total(d):
+        ...     x, info = fg.sparse.cg(fg.sparse.diags_array(d), np.ones(2))
+        ...     return x.sum()
+        >>> fg.grad(total)(np.array([1.0, 2.0])).round(6)
+        array([-1.  , -0.25])
     """
     options = {"x0": x0, "rtol": rtol, "atol": atol, "maxiter": maxiter, "M": M, "callback": callback}
     if is_plain((A, b, options)):

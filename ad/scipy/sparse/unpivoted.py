@@ -1,8 +1,8 @@
-"""Sparse factors without pivoting, for a pattern that is factored many times.
+"""Sparse factorisation without pivoting, for a pattern that is factored many times.
 
-With pivots from the diagonal, the order and the fill follow from the pattern alone, so they are found once. A
-symmetric matrix takes half the work. Such factors need not be stable, so the residual of each solve is checked, and
-the caller pivots where this gives None.
+With diagonal pivots, the ordering and the fill-in depend only on the pattern, so they are computed once. A symmetric
+matrix takes half the work. Such factors may be unstable, so every solve checks its residual, and returns None if the
+caller should use pivoting instead.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from flatgrad.ad.compiler.render.text import Source
 from flatgrad.ad.primitives.fronts import frontal_plan
 
 Solver = Callable[[np.ndarray, bool], np.ndarray | None]  # (columns, adjoint)
-_MIRRORED = 0.7  # the part of the entries that must have a transpose, since the factors make room for all
+_LEAST_SYMMETRY = 0.7  # the least structural symmetry, since the factors store every entry's transpose
 
 
 @functools.cache
@@ -36,7 +36,10 @@ def _addresses(*arrays: np.ndarray) -> list[int]:
 
 
 class Analysis:
-    """Of a CSR pattern with a full diagonal. ``mirror`` has the place of each entry's transpose, if all have one."""
+    """The symbolic factorisation of a CSR pattern with a full diagonal.
+
+    ``mirror`` gives the position of each entry's transpose, if they all have one.
+    """
 
     def __init__(
         self, library: ctypes.CDLL, rows: np.ndarray, indices: np.ndarray, indptr: np.ndarray, mirror: np.ndarray | None
@@ -48,7 +51,10 @@ class Analysis:
         self._struct = np.array([n, plan.count, plan.stack, *pointers], np.uint64)
 
     def factor(self, data: np.ndarray) -> Solver | None:
-        """``data`` is contiguous, and must not change while the solver is in use."""
+        """A solver, or None if a pivot is too small.
+
+        ``data`` must be contiguous, and unchanged while the solver is used.
+        """
         plan = self._plan
         factors, work = np.empty(plan.size, data.dtype), np.empty(plan.stack + plan.widest**2, data.dtype)
         symmetric = self._library.fg_factor(*_addresses(self._struct, data, factors, work))
@@ -63,7 +69,11 @@ class Analysis:
 
 
 def analyse(indices: np.ndarray, indptr: np.ndarray, dtype: np.dtype) -> Analysis | None:
-    """None unless the matrix is real and its pattern suits, which must be sorted and free of duplicates."""
+    """Analyse a pattern.
+
+    None unless the dtype is real and the pattern is sorted, free of duplicates and nearly symmetric, with a full
+    diagonal.
+    """
     n, compiler = len(indptr) - 1, toolchain.find_compiler()
     if dtype not in (np.float32, np.float64) or indices.dtype != np.int32 or indptr.dtype != np.int32 or not compiler:
         return None
@@ -73,6 +83,6 @@ def analyse(indices: np.ndarray, indptr: np.ndarray, dtype: np.dtype) -> Analysi
         return None
     mirror = stored.searchsorted(wanted)  # the last entry is the diagonal's, so none lies beyond
     mirrored = np.count_nonzero(stored[mirror] == wanted)
-    if mirrored - n < _MIRRORED * (len(rows) - n):
+    if mirrored - n < _LEAST_SYMMETRY * (len(rows) - n):
         return None
     return Analysis(_library(dtype, tuple(compiler)), rows, indices, indptr, mirror if mirrored == len(rows) else None)

@@ -1,4 +1,4 @@
-"""Fourier transforms, which are NumPy's, and those by cosines and sines."""
+"""Fourier transforms, by NumPy's, and the discrete cosine and sine transforms."""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from flatgrad.scipy.operands import inexact, overrides_values
 
 Axes = int | Sequence[int] | None
 _HINTS = "overwrite_x workers"
-# Which ends of the input and of the output the orthogonal form weighs by √2.
+# The end elements of the input and of the output that the orthogonal form scales by √2.
 _WEIGHED = {("dct", 1): ([0, -1], [0, -1]), ("dct", 2): ([], [0]), ("dct", 3): ([0], [])}
 _WEIGHED |= {("dst", 2): ([], [-1]), ("dst", 3): ([-1], [])}
 

@@ -13,7 +13,7 @@ for _name in ("fft", "ifft", "fft2", "ifft2", "fftn", "ifftn", "dct", "dst"):
 
 
 def _override_inverse(name: str) -> None:
-    """Unlike scipy.fft's, these divide by nothing unless ``norm`` says so."""
+    """Unlike those of ``scipy.fft``, these inverses are not normalised by default."""
     inverse = FUNCTIONS[getattr(scipy.fft, name)].function
     overrides(getattr(scipy.fftpack, name), ignores="overwrite_x")(
         lambda x, type=2, n=None, axis=-1, norm=None: inverse(x, type, n, axis, norm or "forward")

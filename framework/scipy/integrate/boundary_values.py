@@ -27,12 +27,13 @@ _REPORT = {"niter": COUNT, "status": COUNT, "success": FLAG}
 
 
 def _on_mesh(at_node: Callable[..., Value], x: Value, y: Value, p: Value) -> Value:
-    """A function of one node, for the columns of ``y``."""
+    """Apply a function of one node to every node of the mesh, that is, to each column of ``y``."""
     return batch_flat(lambda *node: [to_value(at_node(*node))], [x, y.T, p], [True, True, False])[0][0].T
 
 
 def _moving_with(mesh: Value, nodes: Value) -> Value:
-    """Each node keeps its place within an interval of the mesh that was given."""
+    """The refined ``nodes``, with derivatives that keep each at its relative position in an interval of the user's
+    ``mesh``."""
     given = stop_gradient(mesh)
     i, moves = np.searchsorted(given[1:-1], nodes, "right"), mesh - given
     share = (nodes - pick(given, i)) / pick(np.diff(given), i)
@@ -69,8 +70,8 @@ def solve_bvp(
             return np.array(_on_mesh(lambda *node: graph(*map(to_value, captured), *node)[0], x[:, None], y, p))
 
         found = scipy.integrate.solve_bvp(f, lambda a, b, p=p: bc(a, b, p), x, y, p if count else None, **options)
-        room = most - len(found.x)
-        padded = {"x": np.pad(found.x, (0, room)), "y": np.pad(found.y, [(0, 0), (0, room)])}
+        padding = most - len(found.x)
+        padded = {"x": np.pad(found.x, (0, padding)), "y": np.pad(found.y, [(0, 0), (0, padding)])}
         return {**found, **padded, "m": len(found.x), "p": found.p if count else p}
 
     given = {"captured": list(map(to_user, rates.closure.captured)), "bc": ends, "tol": tol, "bc_tol": bc_tol}

@@ -27,7 +27,7 @@ _ODEINT_TOLERANCE = 1.49012e-8
 
 
 class IvpInterpolant(NamedTuple):
-    """What stands for SciPy's OdeSolution."""
+    """The traced counterpart of SciPy's ``OdeSolution``."""
 
     solution: ode.DenseSolution
     t_min: Array
@@ -80,7 +80,7 @@ def solve_ivp(
     first_step: ArrayLike | None = None,
     max_step: ArrayLike | None = None,
 ) -> OptimizeResult:
-    """What has a length that depends on the steps or the events is an array of run-time extent."""
+    """Fields whose length depends on the steps or the events are arrays of run-time length."""
     solver = _SOLVERS.get(method if isinstance(method, str) else method.__name__)
     if solver is None:
         refuse_option("integrate.solve_ivp", f"method={method!r}")
@@ -113,10 +113,10 @@ def _counts(solver: Solver, stats: dict[str, Array]) -> dict[str, Array]:
 def _from_steps(
     solution: ode.DenseSolution, callbacks: Sequence[ode.ContinuousCallback], all_steps: bool, has_events: bool
 ) -> dict[str, object]:
-    """The fields that are read from the points between the steps. An event lies at the point after its step."""
+    """The result's fields that come from the step boundaries. An event lies at the end of its step."""
     steps, direction = solution.interpolant.pieces, solution.interpolant.direction
-    count, room = steps.taken, len(steps.ends)
-    is_start = np.arange(room + 1) < count
+    count, capacity = steps.taken, len(steps.ends)
+    is_start = np.arange(capacity + 1) < count
     t = np.where(is_start, direction * np.concatenate([steps.times[:, 0], [0]]), solution.t_end)
     starts = StateLayout(solution.u_end).restore(np.concatenate([steps.vectors[:, 0], steps.vectors[:1, 0]]))
     y = np.where(is_start[:, None], asarray(starts), solution.u_end)
@@ -153,7 +153,7 @@ def odeint(
     hmax: float = 0.0,
     tfirst: bool = False,
 ) -> Array:
-    """LSODA takes stiff problems as they come, so this always uses the stiff solver."""
+    """LSODA handles stiff problems automatically, so this always uses the stiff solver."""
 
     def f(time: Array, y: Array, _: None) -> Array:
         return _slope(as_written(func)(*((time, y) if tfirst else (y, time)), *args), y)

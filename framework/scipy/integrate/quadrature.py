@@ -1,4 +1,4 @@
-"""Integrals of a function of one number."""
+"""Adaptive quadrature: ``quad``, ``quad_vec`` and ``dblquad``."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,13 +19,16 @@ from flatgrad.scipy.operands import doubles
 from flatgrad.solving.quadrature import POINT, Accuracy, integral
 from flatgrad.solving.vectors import joined, parted
 
-_INTERVALS = 6  # for each that SciPy may use, since it also extrapolates
-_MOST_INTERVALS = 600  # room for all of them is made beforehand
+_INTERVALS = 6  # subintervals for each one that SciPy may use, since SciPy also extrapolates
+_MOST_INTERVALS = 600  # memory for all of them is allocated in advance
 
 
 def _position(t: Value, first: Value, last: Value) -> tuple[Value, Value]:
-    """The point between two limits for ``t`` in (0, 1), and its rate. The limits thus become parameters of the
-    integrand. The points crowd towards both, which takes away a singularity like that of an inverse root."""
+    """The change of variable from ``t`` in (0, 1) to x between the limits, as ``(x, dx/dt)``.
+
+    It makes the limits parameters of the integrand. Points cluster at both ends, which removes a singularity like 1 /
+    sqrt(x).
+    """
     u, v, rate = t * t * (3 - 2 * t), (1 - t) ** 2 * (1 + 2 * t), 6 * t * (1 - t)
     from_far, to_far = np.isinf(first), np.isinf(last)
     start = np.where(from_far, np.where(to_far, 0, last), first)

@@ -1,4 +1,4 @@
-"""B-splines, and the splines of FITPACK that interpolate."""
+"""B-splines, and FITPACK's interpolating splines."""
 
 import operator
 from collections.abc import Sequence
@@ -23,8 +23,8 @@ _OUTSIDE = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
 
 
 def basis(t: Value, k: int, x: Value, nu: int = 0) -> tuple[Value, list[Value]]:
-    """The number of the first B-spline that is not zero at each point, and the ``nu``-th derivatives of that one
-    and the next ``k``, by de Boor's recurrence."""
+    """The index of the first nonzero B-spline at each point, and the ``nu``-th derivatives of it and of the next ``k``,
+    by de Boor's recurrence."""
     first = interval(t[k : len(t) - k], x, is_continuous=k > nu)
     near = {offset: pick(t, first + (k + offset)) for offset in range(1 - k, k + 1)}
     values = [np.ones(x.shape)]
@@ -65,7 +65,7 @@ def coefficients(
     left: Sequence[tuple[int, ArrayLike]] = (),
     right: Sequence[tuple[int, ArrayLike]] = (),
 ) -> Value:
-    """Those of the spline through the samples, with these derivatives at its ends."""
+    """The coefficients of the interpolating spline, with the given ``(order, value)`` derivatives at its ends."""
     n = len(t) - k - 1
     if k == 0:
         return y
@@ -131,7 +131,10 @@ def call(self: Interpolant, x: ArrayLike, nu: int = 0, extrapolate: bool | str |
 
 
 def _derived(t: Value, c: Value, k: int, nu: int) -> tuple[Value, Value, int]:
-    """The ``nu``-th derivative, or an antiderivative. As in FITPACK, the coefficients are as many as the knots."""
+    """The ``nu``-th derivative, or antiderivative if negative.
+
+    As in FITPACK, ``c`` is padded to the length of ``t``.
+    """
     if nu > k:
         raise ValueError(f"{user_line()}: Order of derivative (n = {nu}) must be <= order of spline (k = {k})")
     c, zero = c[: len(t) - k - 1], np.zeros((1, *c.shape[1:]))

@@ -140,7 +140,7 @@ def rect_bivariate(x: ArrayLike, y: ArrayLike, z: ArrayLike, kx: int = 3, ky: in
 
 @overrides_method(si.BivariateSpline, "__call__")
 def surface(self: Interpolant, x: ArrayLike, y: ArrayLike, dx: int = 0, dy: int = 0, grid: bool = True) -> Array:
-    """FITPACK holds a point outside to the edge."""
+    """As in FITPACK, a point outside the grid is clamped to its edge."""
     *knots, c = map(doubles, self.tck)
     at = np.broadcast_arrays(*((doubles(x).reshape(-1, 1), doubles(y).ravel()) if grid else (doubles(x), doubles(y))))
     axes = list(zip(knots, self.degrees, at, (dx, dy), strict=True))

@@ -1,4 +1,4 @@
-"""What ``PPoly`` does in C. Its subclasses, such as ``CubicSpline``, find their coefficients in Python."""
+"""Overrides for the C parts of ``PPoly``. Subclasses such as ``CubicSpline`` compute their coefficients in Python."""
 
 import math
 import operator
@@ -82,7 +82,7 @@ def integrate(self: Interpolant, a: ArrayLike, b: ArrayLike, extrapolate: Extrap
 
 
 def _monotone_end(h: Value, m: Value) -> Value:
-    """From the first two intervals, by a parabola, limited so that it keeps the data's shape."""
+    """The slope at one end: a three-point estimate from the first two intervals, limited to preserve monotonicity."""
     slope = ((2 * h[0] + h[1]) * m[0] - h[0] * m[1]) / (h[0] + h[1])
     overshoots = (np.sign(m[0]) != np.sign(m[1])) & (np.abs(slope) > 3 * np.abs(m[0]))
     return np.where(np.sign(slope) != np.sign(m[0]), 0, np.where(overshoots, 3 * m[0], slope))[None]

@@ -15,7 +15,7 @@ Interpolant: TypeAlias = Any  # SciPy's object, or the Proxy that stands for it
 
 
 def held(spline: Interpolant, name: str) -> Value:
-    """An array of a spline's. SciPy's property would convert it."""
+    """Read an array attribute of a spline, bypassing SciPy's property, which would convert it."""
     return doubles(attribute(spline, name))
 
 

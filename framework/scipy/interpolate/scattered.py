@@ -54,7 +54,10 @@ def _basis(
 def _fit(
     y: Value, d: Value, smoothing: Value, kernel: str, epsilon: Scalar, powers: Value, /, *_: object
 ) -> tuple[Value, Value, Value]:
-    """The interpolant does not depend on how its monomials are scaled."""
+    """Solve for the coefficients.
+
+    The monomials' shift and scale need no derivative: the interpolant does not depend on them.
+    """
     low, high, extra = np.min(stop_gradient(y), 0), np.max(stop_gradient(y), 0), len(powers)
     shift, scale = (high + low) / 2, np.where(high == low, 1, (high - low) / 2)
     rows = _basis(y, y, kernel, epsilon, powers, shift, scale) + np.pad(np.diag(smoothing), [(0, 0), (0, extra)])
@@ -92,7 +95,7 @@ overrides(si.NearestNDInterpolator)(lambda x, y, rescale=False: _scattered(si.Ne
 
 
 def _places(self: Interpolant, args: tuple[ArrayLike, ...]) -> tuple[Value, Value, tuple[int, ...]]:
-    """The samples' points, those that are asked for as rows, and the shape in which they were given."""
+    """The data points, the query points as rows, and the shape of the query."""
     sites = doubles(self.points)
     at = np.stack(coordinates(args, sites.shape[1]), -1)
     at = at if self.scale is None else (at - to_value(self.offset)) / to_value(self.scale)

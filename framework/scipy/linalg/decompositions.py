@@ -26,7 +26,7 @@ from flatgrad.scipy.operands import alike, assume, inexact
 from flatgrad.solving import linear
 
 Span = Sequence[int] | None
-_DENSE = 48  # rows of a Schur form up to which the Jacobian of its equations is factorised
+_DENSE = 48  # the largest Schur form whose equations' Jacobian is factorised densely
 
 overrides_checked(sl.svdvals)(lambda a: linalg.svd(inexact(a), compute_uv=False))
 
@@ -53,7 +53,10 @@ def _span(subset: Span, n: int) -> slice:
 
 
 def _standard(a: ArrayLike, b: ArrayLike | None, lower: bool, type: int) -> tuple[Value, Callable[[Value], Value]]:
-    """The Hermitian matrix with the same eigenvalues, and the way from its vectors to the problem's."""
+    """Reduce a generalised problem to a standard one.
+
+    Returns its matrix, and a function that maps its eigenvectors back.
+    """
     if b is None:
         return linalg.matrices(inexact(a), square=True), lambda v: v
     matrix, weight = (mirrored(linalg.matrices(x, square=True), lower) for x in alike(a, b))
@@ -71,7 +74,7 @@ def _vectors_of(solver: Callable[..., tuple[np.ndarray, np.ndarray]], *arrays: n
 
 
 def _signed_like(v: Value, solver: Callable[..., tuple[np.ndarray, np.ndarray]], *operands: Value) -> Value:
-    """``v`` with the signs or phases that this call of SciPy's gives. Its drivers differ in them."""
+    """``v`` with the signs or phases that this call of SciPy gives, which differ between LAPACK drivers."""
     function = functools.partial(_vectors_of, solver)
     (theirs,) = host_call(*map(stop_gradient, operands), function=function, types=(type_of(v),))
     overlap = np.sum(stop_gradient(v).conj() * theirs, -2, keepdims=True)
@@ -167,8 +170,8 @@ def eig(a: ArrayLike, b: ArrayLike | None = None, right: bool = True) -> Value |
 
 
 def _eigenbasis(t: np.ndarray) -> list[np.ndarray]:
-    """Of a real Schur form: its eigenvalues in the order of its diagonal, their vectors, the inverse of those, and
-    whether that is accurate."""
+    """For a real Schur form: its eigenvalues in diagonal order, its eigenvectors, their inverse, and whether that is
+    accurate."""
     upper, rotation = sl.rsf2csf(t, np.eye(len(t), dtype=t.dtype))
     w, v = np.diagonal(upper).copy(), np.eye(len(t), dtype=upper.dtype)
     with contextlib.suppress(np.linalg.LinAlgError, ValueError), np.errstate(all="ignore"):
@@ -181,10 +184,12 @@ def _eigenbasis(t: np.ndarray) -> list[np.ndarray]:
 
 
 def _newton_step(t: Value, z: Value) -> tuple[Callable[[Value], Value], Value]:
-    """The inverse of the Jacobian of the equations in ``schur``, and whether it can be had.
+    """The inverse of the Jacobian of the equations in ``schur``, as a function, and whether it is accurate.
 
-    The step is z (S / 2 + K), with S symmetric and K skew. Below the blocks, t K - K t is given, and in the basis of
-    the eigenvectors that is a division by their gaps. Within a block, K turns the diagonal back to a constant."""
+    The step is z (S / 2 + K), with S symmetric and K skew. Below the diagonal blocks the equations fix t K - K t, which
+    in the eigenvector basis is solved by dividing by the eigenvalue gaps. Within a 2 by 2 block, K is the rotation that
+    makes its diagonal elements equal again.
+    """
     square = type_of(t)._replace(dtype=np.result_type(t.dtype, np.complex64))
     types = square._replace(shape=t.shape[:1]), square, square, type_of(np.True_)
     w, v, inverse, is_accurate = host_call(t, function=_eigenbasis, types=types)
@@ -206,8 +211,11 @@ def _newton_step(t: Value, z: Value) -> tuple[Callable[[Value], Value], Value]:
 
 @overrides_checked(sl.schur)
 def schur(a: ArrayLike, output: str = "real", sort: str | None = None) -> tuple[Value, ...]:
-    """The orthogonal factor is the solution of what makes the form: zeros below the diagonal, except in the block of
-    a complex pair, whose diagonal is constant. The phases of a complex form are arbitrary."""
+    """The orthogonal factor is differentiated implicitly, from the equations that define the real form.
+
+    Those are zeros below the diagonal, except in the block of a complex pair, whose diagonal elements are equal. A
+    complex form is refused, because its phases are arbitrary.
+    """
     matrix = linalg.matrices(inexact(a), square=True)
     if matrix.dtype.kind == "c" or output[0] != "r" or matrix.ndim != 2 or callable(sort):
         refuse_option("linalg.schur", "a complex form, a stack of matrices or a function to sort by")
@@ -222,7 +230,7 @@ def schur(a: ArrayLike, output: str = "real", sort: str | None = None) -> tuple[
     form, z, count, is_simple = host_call(stop_gradient(matrix), function=solve, types=types)
     n, is_below = len(matrix), np.tri(len(matrix), k=-1, dtype=bool)
     step: Callable[[Value], Value] = np.positive
-    if n > _DENSE:  # with this in front, the Jacobian is the identity but for rounding
+    if n > _DENSE:  # with this preconditioner, the Jacobian is the identity up to rounding
         step, is_accurate = _newton_step(form, z)
         is_simple = is_simple & is_accurate
 

@@ -23,7 +23,7 @@ def _each(function: Callable[..., Value], *operands: ArrayLike) -> Value:
     if not stack:
         return function(*values)
     values = [np.broadcast_to(x, stack + x.shape[-2:]) for x in values]
-    return np.stack([_each(function, *members) for members in zip(*values, strict=True)])
+    return np.stack([_each(function, *parts) for parts in zip(*values, strict=True)])
 
 
 @overrides_values(sl.expm)

@@ -86,7 +86,8 @@ def cholesky(a: ArrayLike, lower: bool = False) -> Value:
 
 @overrides_checked(sl.cho_factor)
 def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[Value, object]:
-    """What the other triangle holds, and the shape of the flag, differ between SciPy's versions."""
+    """The unused triangle's contents and the flag's shape vary between SciPy versions, so a small sample is
+    consulted."""
     matrix = np.atleast_2d(inexact(a))
     sample, flag = sl.cho_factor(np.broadcast_to(1 + np.eye(2), (*matrix.shape[:-2], 2, 2)), lower)
     factor = cholesky(matrix, lower)
@@ -94,7 +95,7 @@ def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[Value, object]:
 
 
 def _swaps(order: np.ndarray) -> list[np.ndarray]:
-    """LAPACK's row exchanges, from the order of the rows that they leave."""
+    """Convert a row permutation to LAPACK's pivot indices."""
     swaps = np.empty_like(order)
     for index in np.ndindex(order.shape[:-1]):
         rows, places = list(range(order.shape[-1])), list(range(order.shape[-1]))

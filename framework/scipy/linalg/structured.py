@@ -13,7 +13,7 @@ from flatgrad.scipy.operands import doubles, overrides_values, pick
 
 
 def rearranged(function: Callable[..., np.ndarray], *operands: ArrayLike) -> Value:
-    """The result of a function that only moves entries and adds zeros. A run on their numbers shows where to."""
+    """Apply a function that only moves entries and inserts zeros. Running it on their indices shows where each goes."""
     values = [to_value(x) for x in operands]
     starts = np.cumsum([1, *(x.size for x in values)])
     numbers = [start + np.arange(x.size).reshape(x.shape) for start, x in zip(starts, values, strict=False)]

@@ -1,4 +1,4 @@
-"""The C functions below ``scipy.ndimage``'s linear filters. Each fills its ``output``."""
+"""Overrides for the C functions behind ``scipy.ndimage``'s linear filters. Each fills its ``output``."""
 
 from collections.abc import Sequence
 
@@ -56,7 +56,7 @@ def uniform_filter1d(
     correlate1d(x, np.full(size, 1 / size), axis, output, mode, cval, origin)
 
 
-def _has_open_width(
+def _has_traced_sigma(
     input: ArrayLike, sigma: ArrayLike, *args: object, radius: object = None, **options: object
 ) -> bool:
     return (
@@ -67,7 +67,7 @@ def _has_open_width(
     )
 
 
-@overrides(sn.gaussian_filter, when=_has_open_width)
+@overrides(sn.gaussian_filter, when=_has_traced_sigma)
 def gaussian_filter(
     input: Array,
     sigma: ArrayLike,
@@ -77,7 +77,7 @@ def gaussian_filter(
     axes: Sequence[int] | None = None,
     **options: object,
 ) -> Array:
-    """SciPy leaves out the axes whose ``sigma`` is 0, which compiled code cannot know beforehand."""
+    """SciPy skips the axes whose ``sigma`` is 0, but compiled code does not know those in advance."""
     chosen = np.lib.array_utils.normalize_axis_tuple(range(np.ndim(input)) if axes is None else axes, np.ndim(input))
     if {shape_of(x) for x in (sigma, order, np.asarray(mode), radius)} - {(), (len(chosen),)}:
         raise RuntimeError(f"{user_line()}: sequence argument must have length equal to input rank")

@@ -1,4 +1,4 @@
-"""The C functions that read an image between its pixels, by B-splines with a knot at each."""
+"""Overrides for the C functions that interpolate an image, by B-splines with a knot at each pixel."""
 
 import functools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _SHORT = 32  # up to this length an axis is filtered by a matrix, since SciPy's 
 
 @functools.cache
 def _prefilter(order: int) -> np.ndarray:
-    """The filter that turns samples into coefficients, as far as it is above rounding."""
+    """The impulse response that turns samples into spline coefficients, cut off where it falls below rounding."""
     response = sn.spline_filter1d(np.eye(1, 201, 100)[0], order)
     return response[np.abs(response) > 1e-17]
 
@@ -49,7 +49,7 @@ def _weights(t: Value, order: int) -> list[Value]:
 
 
 def _taps(at: Value, n: int, order: int, mode: str) -> Taps:
-    """Under "grid-constant", the index ``n`` stands for all that is outside."""
+    """The indices and weights along one axis. Under "grid-constant", the index ``n`` means outside the image."""
     if mode == "wrap":
         at = np.where(at < 0, n - 1 - (-at) % max(n - 1, 1), np.where(at > n - 1, at % max(n - 1, 1), at))
     at = np.where(np.isfinite(at), at, 0) + (order % 2 == 0) / 2

@@ -11,8 +11,8 @@ from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.solving.vectors import count, iterate
 
 
-class _Enclosure(NamedTuple):
-    """The root lies between ``best`` and ``far``. Each of those and ``last`` is followed by the function's value."""
+class _Bracket(NamedTuple):
+    """Brent's state. The root lies between ``best`` and ``far``; ``last`` is the previous ``best``."""
 
     best: Value
     f_best: Value
@@ -39,8 +39,9 @@ def brent(function: Closure, a: Value, b: Value, xtol: Value, rtol: Value, maxit
         )
         return value
 
-    def tidied(s: _Enclosure) -> _Enclosure:
-        """With a sign change between ``best`` and ``far``, and the smaller value at ``best``."""
+    def tidied(s: _Bracket) -> _Bracket:
+        """Restore the invariants: the sign changes between ``best`` and ``far``, and ``best`` has the smaller
+        residual."""
         crossed = (s.f_last < 0) != (s.f_best < 0)
         far, f_far = np.where(crossed, s.last, s.far), np.where(crossed, s.f_last, s.f_far)
         step, before = (np.where(crossed, s.best - s.last, old) for old in (s.step, s.step_before))
@@ -48,15 +49,15 @@ def brent(function: Closure, a: Value, b: Value, xtol: Value, rtol: Value, maxit
         swapped, kept = (far, f_far, s.best, s.f_best, s.best, s.f_best), (*s[:4], far, f_far)
         best, f_best, last, f_last, far, f_far = (np.where(swap, x, y) for x, y in zip(swapped, kept, strict=True))
         done = (f_best == 0) | (np.abs(far - best) < xtol + rtol * np.abs(best))
-        return _Enclosure(best, f_best, last, f_last, far, f_far, step, before, s.iterations + 1, done)
+        return _Bracket(best, f_best, last, f_last, far, f_far, step, before, s.iterations + 1, done)
 
-    def advance(s: _Enclosure) -> tuple[Value, _Enclosure]:
+    def advance(s: _Bracket) -> tuple[Value, _Bracket]:
         least, half = (xtol + rtol * np.abs(s.best)) / 2, (s.far - s.best) / 2
         near_slope, far_slope = (s.f_last - s.f_best) / (s.last - s.best), (s.f_far - s.f_best) / (s.far - s.best)
         secant = -s.f_best * (s.best - s.last) / (s.f_best - s.f_last)
         below = np.where(s.last == s.far, 1, far_slope * near_slope * (s.f_far - s.f_last))
-        bend = (s.f_far * far_slope - s.f_last * near_slope) / below
-        guess = np.where(s.last == s.far, secant, -s.f_best * bend)
+        quadratic = (s.f_far * far_slope - s.f_last * near_slope) / below
+        guess = np.where(s.last == s.far, secant, -s.f_best * quadratic)
         progressing = (np.abs(s.step_before) > least) & (np.abs(s.f_best) < np.abs(s.f_last))
         trusted = progressing & (2 * np.abs(guess) < np.minimum(np.abs(s.step_before), 3 * np.abs(half) - least))
         step, before = np.where(trusted, guess, half), np.where(trusted, s.step, half)
@@ -70,7 +71,7 @@ def brent(function: Closure, a: Value, b: Value, xtol: Value, rtol: Value, maxit
         lambda batch_index: ValueError(f"{line}: f(a) and f(b) must have different signs{in_batch(batch_index)}"),
     )
     with np.errstate(all="ignore"):
-        first = tidied(_Enclosure(b, f_b, a, f_a, a, f_a, b - a, b - a, count(0), f_a == 0))
+        first = tidied(_Bracket(b, f_b, a, f_a, a, f_a, b - a, b - a, count(0), f_a == 0))
         end = iterate(advance, first, ~first.converged & (maxiter > 1))
     return {
         "root": end.best,

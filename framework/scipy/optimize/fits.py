@@ -131,7 +131,7 @@ def leastsq(
 
 @overrides(scipy.optimize.nnls)
 def nnls(A: ArrayLike, b: ArrayLike, maxiter: int | None = None) -> tuple[Array, Array]:
-    """The elements that are not held at 0 solve their normal equations."""
+    """The derivative comes from the normal equations of the elements that are not held at 0."""
     matrix, side = real(A, "nnls"), real(b, "nnls")
     if matrix.ndim != 2:
         raise ValueError(f"Expected a 2D array, but the shape of A is {matrix.shape}")

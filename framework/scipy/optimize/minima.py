@@ -87,7 +87,7 @@ def minimize(
         given[key] = hosting.recorded_if_callable(name, f, [start.shape] * count, extra)
     found, cost = hosted(scipy.optimize.minimize, given, {"x": type_of(start), **report}), recorded.on_vectors(1)
     box = None if bounds is None else box_of(name, *_sides(bounds), len(start))
-    # With differences for a gradient, BFGS often ends on the minimum with status 2, a loss of precision.
+    # With a finite-difference gradient, BFGS often ends at the minimum with status 2, "precision loss".
     within = np.where(found["success"], hosting.slack(found["x"], start), 1e-4 * largest(found["x"]))
     x = minimum(name, cost, found["x"], found["success"] | (found["status"] == 2), within, box, start)
     values = {"x": to_user(x), "fun": to_user(quiet(cost)(x)[0][0]), "jac": to_user(gradient_of(cost)(x)[0])}

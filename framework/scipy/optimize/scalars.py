@@ -36,7 +36,7 @@ def _results(
 
 
 def _width(root: Value, xtol: Scalar | None, rtol: Scalar | None) -> Value:
-    """How far a bracketed root may be from the true one, with room for rounding in the function."""
+    """How far a bracketed root may be from the true one, allowing for rounding in the function."""
     absolute, relative = (stop_gradient(to_value(0.0 if x is None else x)) for x in (xtol, rtol))
     return 100 * (absolute + _XTOL) + (100 * relative + 1e-6) * np.abs(root)
 

@@ -27,7 +27,10 @@ def _diagonal(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
 def _run(
     solver: Callable[..., Any], f: UserFunction, start: Value, args: object, given: Params, points: Sequence[str]
 ) -> tuple[Closure, Params, Params]:
-    """The function on a vector, the arrays that SciPy's result has under the names in ``points``, and its report."""
+    """Run SciPy's solver.
+
+    Returns the function on a flat vector, the result's fields, and its status fields for the user.
+    """
     name, extra = f"elementwise.{solver.__name__}", [to_value(x) for x in hosting.as_tuple(args)]
     if given.get("callback"):
         refuse_option(f"optimize.{name}", "the option callback")
@@ -38,9 +41,9 @@ def _run(
         whole = np.array(np.broadcast_to(start, shape)).reshape(-1)
 
         def of_some(x: np.ndarray, places: np.ndarray) -> np.ndarray:
-            """SciPy asks only for the elements that it has not finished."""
+            """Evaluate ``f`` at a subset of the elements: SciPy asks only for those that have not converged."""
             rows = []
-            for turn in _turns(places := np.broadcast_to(places, x.shape).astype(int).reshape(-1)):
+            for turn in _rounds(places := np.broadcast_to(places, x.shape).astype(int).reshape(-1)):
                 whole[places[turn]] = x.reshape(-1)[turn]
                 rows.append((turn, to_value(f(whole)).reshape(-1)[places[turn]]))
             turns, values = map(np.concatenate, zip(*rows, strict=True))
@@ -56,11 +59,11 @@ def _run(
     return recorded.on_vectors(), found, {key: to_user(found[key]) for key in report}
 
 
-def _turns(places: np.ndarray) -> list[np.ndarray]:
-    """The positions in groups within which no place comes twice. A search for a bracket tries two sides at once."""
+def _rounds(places: np.ndarray) -> list[np.ndarray]:
+    """Split the positions into rounds in which no element repeats. A bracket search tries both sides of one at once."""
     first = np.unique(places, return_index=True)[1]
     rest = np.setdiff1d(np.arange(len(places)), first)
-    return [first, *(rest[turn] for turn in _turns(places[rest]))] if rest.size else [first]
+    return [first, *(rest[turn] for turn in _rounds(places[rest]))] if rest.size else [first]
 
 
 def _find(

@@ -17,7 +17,7 @@ from flatgrad.scipy.dispatch import overrides
 from flatgrad.scipy.hosting import COUNT, FLAG, Callback, UnsupportedField, UserFunction, as_tuple, hosted, real
 from flatgrad.solving.linear import quiet
 
-_OF_MINPACK = ("hybr", "lm")  # which flatten the starting point
+_OF_MINPACK = ("hybr", "lm")  # MINPACK's methods, which flatten the starting point
 
 
 @overrides(scipy.optimize.fsolve)

@@ -1,4 +1,4 @@
-"""The C functions below ``scipy.signal``'s direct convolutions and correlations."""
+"""Overrides for the C functions behind ``scipy.signal``'s direct convolutions and correlations."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def _operands(x: ArrayLike, window: ArrayLike) -> Sequence[Value]:
 
 @overrides(_sigtools._correlateND)
 def correlate(x: ArrayLike, window: ArrayLike, out: Array, mode: int, /) -> Array:
-    """SciPy has lengthened ``x`` by zeros, unless the mode is "valid". Of ``out`` it wants only the shape."""
+    """SciPy has already padded ``x`` with zeros, unless the mode is "valid". ``out`` is not written."""
     a, b = _operands(x, window)
     if mode != _VALID:
         a = a[tuple(slice(n - m + 1) for n, m in zip(a.shape, b.shape, strict=True))]
@@ -50,7 +50,7 @@ def convolve2d(x: ArrayLike, window: ArrayLike, flips: int, mode: int, boundary:
 def upfirdn(
     x: ArrayLike, phases: ArrayLike, out: Array, up: int, down: int, axis: int, mode: int, cval: Operand, /
 ) -> None:
-    """``phases`` has the taps that meet the signal at each of ``up`` offsets, one after the other."""
+    """``phases`` holds the polyphase components: the taps for each of the ``up`` offsets, concatenated."""
     if mode != _upfirdn._check_mode("constant"):
         refuse_option("signal.upfirdn", "a mode other than 'constant'")
     signal, taps = np.moveaxis(to_value(x), axis, 0), to_value(phases).reshape(up, -1)

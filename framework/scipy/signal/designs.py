@@ -1,4 +1,4 @@
-"""Filters and linear systems, where the steps that SciPy takes depend on the values."""
+"""Overrides for the filter design functions whose control flow in SciPy depends on the values."""
 
 import numpy as np
 import scipy.signal as ss
@@ -14,7 +14,7 @@ from flatgrad.scipy.operands import assume, doubles, inexact, overrides_values, 
 
 @overrides_values(ss.normalize)
 def normalize(b: ArrayLike, a: ArrayLike) -> tuple[Value, Value]:
-    """SciPy drops the leading zeros of the numerator, and with them their derivatives."""
+    """SciPy would drop a traced numerator's leading zeros, and their derivatives with them."""
     top, bottom = np.atleast_1d(inexact(b)), np.atleast_1d(inexact(a))
     if bottom.ndim != 1 or top.ndim > 2 or not (top.size and bottom.size):
         raise ValueError("The denominator must be a vector, and the numerator a vector or a matrix.")

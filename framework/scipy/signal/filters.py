@@ -1,4 +1,4 @@
-"""The C functions below ``scipy.signal``'s recursive filters, and the filters whose Python compiles badly."""
+"""Overrides for the C functions behind ``scipy.signal``'s recursive filters, and for filters that compile badly."""
 
 import math
 
@@ -18,7 +18,10 @@ def _lengthened(x: Value, n: int) -> Value:
 
 
 def _run(b: Value, a: Value, x: Value, state: Value | None) -> tuple[Value, Value]:
-    """The output along the last axis, and the final state. A state is what is yet to be added to later inputs."""
+    """Filter along the last axis.
+
+    Returns the output and the final state, which holds the terms still to be added to later inputs.
+    """
     n, order = x.shape[-1], max(len(a), len(b)) - 1
     drive = _lengthened(convolve_rows(x, b), n + order)
     if state is not None:
@@ -49,19 +52,19 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int, /, *zi: ArrayLi
     return (y, last) if given else y
 
 
-def _is_finite(b: ArrayLike, a: ArrayLike, x: Array, axis: int = -1, zi: object = None) -> bool:
+def _is_fir(b: ArrayLike, a: ArrayLike, x: Array, axis: int = -1, zi: object = None) -> bool:
     return zi is None and math.prod(shape_of(a)) == len(shape_of(b)) == 1 and len(shape_of(x)) > 1 and all(shape_of(x))
 
 
-@overrides(_signaltools.lfilter, when=_is_finite)
-def finite_filter(b: ArrayLike, a: ArrayLike, x: Array, axis: int = -1) -> object:
-    """SciPy would go through the rows one by one."""
+@overrides(_signaltools.lfilter, when=_is_fir)
+def fir_filter(b: ArrayLike, a: ArrayLike, x: Array, axis: int = -1) -> object:
+    """An FIR filter on all rows at once. SciPy would loop over them."""
     return lfilter(b, to_value(a).ravel(), x, axis)
 
 
 @overrides(_signaltools.lfilter_zi, when=lambda b, a: len(shape_of(a)) == len(shape_of(b)) == 1 and len(a) > 1)
 def lfilter_zi(b: ArrayLike, a: ArrayLike) -> Array:
-    """The state at rest under an input of 1. SciPy does not divide by an ``a[0]`` of 1, which loses its derivative."""
+    """The steady state for a unit step. SciPy skips the division when ``a[0]`` is 1, which loses that derivative."""
     top, bottom = (_lengthened(part, max(inexact(x).size for x in (a, b))) for part in alike(b, a))
     check(bottom[0] != 0, "the first coefficient of the denominator is zero")
     return to_user(np.cumsum((top - bottom * np.sum(top) / np.sum(bottom))[:0:-1])[::-1] / bottom[0])
@@ -86,7 +89,7 @@ def _is_one_line(data: Array, axis: int = -1, type: str = "linear", bp: object =
 
 @overrides_values(_signaltools.detrend, ignores="type overwrite_data", when=_is_one_line)
 def detrend(data: ArrayLike, axis: int = -1) -> Value:
-    """In closed form, where SciPy solves a problem of least squares."""
+    """A closed form, where SciPy solves a least-squares problem."""
     y = np.moveaxis(inexact(data), axis, -1)
     y, ramp = y - np.mean(y, -1, keepdims=True), (np.arange(y.shape[-1]) - (y.shape[-1] - 1) / 2).astype(y.dtype)
     return np.moveaxis(y - (y @ ramp)[..., None] * ramp / (ramp @ ramp), -1, axis)

@@ -1,4 +1,4 @@
-"""The short-time Fourier transform, on which spectral densities rest. SciPy loops over the segments."""
+"""The short-time Fourier transform behind the spectral densities, without SciPy's loop over the segments."""
 
 from typing import Any
 
@@ -21,14 +21,14 @@ def _is_given(self: ShortTimeFFT, n: int, p0: int | None = None, p1: int | None 
 
 @overrides_method(ShortTimeFFT, "p_range", when=_is_given)
 def p_range(self: ShortTimeFFT, n: int, p0: int, p1: int) -> tuple[int, int]:
-    """SciPy checks the range against the zeros at the ends of the window, which a traced one does not show."""
+    """Use a window of ones: SciPy checks the range against the zeros at the window's ends, which tracing hides."""
     return ShortTimeFFT(np.ones(self.m_num), self.hop, 1.0).p_range(n, p0, p1)
 
 
 def _has_segments(
     self: ShortTimeFFT, x: Array, detr: object, p0: int | None = None, p1: int | None = None, **options: Any
 ) -> bool:
-    """A user's function for the trend expects one segment at a time."""
+    """Whether the segments can be batched. A user's detrending function expects one segment at a time."""
     is_usual = not callable(detr) and options.get("padding", "zeros") in _PADDINGS
     return is_usual and bool(x.size) and (p0, p1) != (0, 1) and x.shape[options.get("axis", -1)] >= self.m_num
 
@@ -44,7 +44,7 @@ def stft_detrend(
     padding: str = "zeros",
     axis: int = -1,
 ) -> Array:
-    """All the segments go to SciPy together, as so many signals of one segment each."""
+    """Pass all the segments to SciPy at once, as a batch of signals of one segment each."""
     signal, (first, last) = np.moveaxis(to_value(x), axis, 0), resolved(self.p_range)(x.shape[axis], p0, p1)
     start = first * self.hop - self.m_num_mid + k_offset
     stop = start + (last - first) * self.hop + self.m_num

@@ -84,7 +84,7 @@ def spdiags(
 
 
 class _Numbering:
-    """Gives SciPy the numbers of the stored values in their place, so that its result shows where each goes."""
+    """Replaces stored values by their 1-based indices, so that SciPy's result shows where each value goes."""
 
     def __init__(self) -> None:
         self.parts: list[Value] = []

@@ -40,7 +40,7 @@ for _cls in (scipy.spatial.cKDTree, scipy.spatial.KDTree):
 
 
 def _builder(tree: Any) -> Callable[[np.ndarray], scipy.spatial.cKDTree]:
-    """From the numbers in its data to SciPy's tree."""
+    """A function from the tree's concrete data to SciPy's tree."""
     return tree._build if type(tree) is Proxy else lambda _: tree
 
 
@@ -75,7 +75,10 @@ def query(
 
 
 def _override_search(name: str) -> None:
-    """Its result holds only indices, whose number depends on the values."""
+    """Override a search whose result holds only indices.
+
+    Their number depends on the values, so it needs concrete inputs.
+    """
 
     @overrides_method(scipy.spatial.cKDTree, name)
     def search(self: Any, /, *args: object, **options: object) -> object:

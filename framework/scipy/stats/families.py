@@ -24,7 +24,10 @@ def _positive(*shapes: Value) -> Value:
 
 
 class Family(NamedTuple):
-    """``moments`` gives the mean and the variance. Both it and ``support`` take the shapes alone."""
+    """The formulas of one distribution.
+
+    ``moments`` gives the mean and variance; it and ``support`` take only the shapes.
+    """
 
     log_density: Formula
     support: Pair
@@ -64,13 +67,13 @@ def _log1mexp(x: Value) -> Value:
 
 
 def _log1p_square(x: Value) -> Value:
-    """Beyond this size the square would overflow, and the 1 is lost anyway."""
+    """``log(1 + x * x)``. Above 1e150 the square could overflow, and the 1 is negligible."""
     is_huge = np.abs(x) > 1e150
     return log1p(where(is_huge, np.abs(x), x * x)) * where(is_huge, 2, 1)
 
 
 def _by_hazard(density: Formula, support: Pair, moments: Pair, hazard: Formula, inverse: Formula) -> Family:
-    """From the cumulative hazard, which is -log(sf), and its inverse."""
+    """A family from its cumulative hazard, ``-log(sf)``, and the inverse of that."""
     return Family(
         density,
         support,
@@ -101,7 +104,7 @@ def _reflected(other: Family) -> Family:
 def _by_gamma(
     density: Formula, moments: Pair, shape: Formula, to: Formula, back: Formula, falls: bool = False
 ) -> Family:
-    """For an x of which ``to(x)`` has a gamma distribution."""
+    """The family of an x for which ``to(x)`` has a gamma distribution. ``falls`` says that ``to`` is decreasing."""
     lower, upper = (sp.gammainc, sp.gammaincinv), (sp.gammaincc, sp.gammainccinv)
     (cdf, ppf), (sf, isf) = (upper, lower) if falls else (lower, upper)
     return Family(
@@ -130,7 +133,7 @@ def _student_moments(df: Value) -> tuple[Value, Value]:
 
 
 def _log_mass(a: Value, b: Value) -> Value:
-    """Of the normal distribution between a and b, from the nearer tail."""
+    """The log probability that a standard normal lies between a and b, computed from the nearer tail."""
     low, high = where(a > 0, -b, a), where(a > 0, -a, b)
     return sp.log_ndtr(high) + _log1mexp(sp.log_ndtr(low) - sp.log_ndtr(high))
 
@@ -260,7 +263,7 @@ FAMILIES = {
                 lambda x, n, d: sp.betainc(d / 2, n / 2, d / (n * x + d)),
                 lambda q, n, d: d / n * sp.betaincinv(n / 2, d / 2, q) / sp.betainccinv(d / 2, n / 2, q),
                 lambda q, n, d: d / n * sp.betainccinv(n / 2, d / 2, q) / sp.betaincinv(d / 2, n / 2, q)),
-    # Those of counts, whose formulas get whole numbers.
+    # Discrete distributions, whose formulas are given whole numbers.
     "bernoulli": Family(lambda k, p: sp.xlogy(k, p) + sp.xlog1py(1 - k, -p), _unit, lambda p: (p, p * (1 - p)),
                         lambda k, p: 1 - p, lambda k, p: p, valid=_probability),
     "binom": Family(lambda k, n, p: _log_choose(n, k) + sp.xlogy(k, p) + sp.xlog1py(n - k, -p), lambda n, p: (0, n),

@@ -1,4 +1,4 @@
-"""What ``gaussian_kde`` does in C."""
+"""Overrides for the C parts of ``gaussian_kde``."""
 
 import numpy as np
 import scipy.stats as ss

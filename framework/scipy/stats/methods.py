@@ -145,8 +145,8 @@ class _Bound:
         return tuple(self._if_valid(end * self.scale + self.loc) for end in self.family.support(*self.shapes))
 
     def rvs(self, random_state: object) -> Value:
-        """SciPy's draws of the standard form, moved and scaled."""
-        if self.is_discrete or self.dist.name == "vonmises":  # which wraps its draws around
+        """SciPy's draws of the standard form, shifted and scaled."""
+        if self.is_discrete or self.dist.name == "vonmises":  # vonmises wraps its draws around the circle
             raise unsupported(self.label)
         shapes = (x.shape for x in (self.loc, self.scale, *self.shapes))
         size = np.broadcast_shapes(*shapes, () if self.size is None else self.size)
@@ -163,7 +163,7 @@ def _override(method: str, takes_point: bool) -> None:
             return wrap(getattr(_Bound(dist, method, args, kwds), method)(*point))
 
     def split(args: Sequence[ArrayLike], kwds: Params) -> tuple[Sequence[ArrayLike], Params, Sequence[ArrayLike]]:
-        """The parameters, and the point apart from them."""
+        """Separate the distribution's parameters from the evaluation point."""
         named = [key for key in kwds if key in ("x", "k", "q", "confidence")][: takes_point and not args]
         point = [kwds[key] for key in named] or args[:takes_point]
         return args[takes_point:], {key: value for key, value in kwds.items() if key not in named}, point
@@ -182,7 +182,7 @@ def _override(method: str, takes_point: bool) -> None:
 
 
 def _has_formula(dist: Distribution, method: str) -> bool:
-    """Without one, SciPy's own Python runs."""
+    """Whether families.py has a formula for this method. If not, SciPy's own Python runs."""
     if dist.name not in FAMILIES or type(dist) is not type(getattr(ss, dist.name)):
         return False
     needed = {"median": "ppf", "interval": "ppf", "logcdf": "cdf", "logsf": "sf"}.get(method, method)
@@ -195,7 +195,7 @@ def _on_both(method: str, function: Callable[..., object], when: Callable[..., b
 
 
 def _freeze(self: Distribution, *args: ArrayLike, **kwds: ArrayLike) -> Proxy:
-    """The parameters are read now, so that later writes to them do not reach it."""
+    """Freeze a distribution. The parameters are read now, so later writes to them do not affect it."""
     cls = rv_discrete_frozen if isinstance(self, ss.rv_discrete) else rv_continuous_frozen
     named = {key: wrap(doubles(value)) for key, value in kwds.items()}
     return Proxy(cls, dist=self, args=tuple(wrap(doubles(x)) for x in args), kwds=named)
@@ -206,7 +206,7 @@ def _rvs(self: Distribution, *args: ArrayLike, random_state: object = None, **kw
 
 
 def _inline(method: str) -> None:
-    """SciPy's own Python has these formulas."""
+    """Override a method by tracing SciPy's own Python for it."""
 
     def plain(self: Distribution, *args: object, **kwds: object) -> object:
         return inlined(getattr(rv_generic, method))(self, *args, **kwds)

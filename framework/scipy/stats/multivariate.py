@@ -1,4 +1,4 @@
-"""Densities of vectors, plain and frozen."""
+"""The densities of multivariate distributions, plain and frozen."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from flatgrad.scipy.stats.methods import Distribution
 
 
 def _ellipsoid(centre: ArrayLike | None, spread: ArrayLike | None) -> tuple[Value, Value]:
-    """A vector and a matrix. A scalar or a vector stands for a diagonal matrix."""
+    """The mean vector and the scale matrix. A scalar or a vector as ``spread`` means a diagonal matrix."""
     matrix = doubles(1 if spread is None else spread)
     mean = np.zeros(len(matrix) if matrix.ndim == 2 else 1) if centre is None else doubles(centre).reshape(-1)
     matrix = matrix * np.eye(len(mean)) if matrix.size == 1 else np.diag(matrix) if matrix.ndim == 1 else matrix
@@ -40,7 +40,10 @@ def _whitened(x: ArrayLike, centre: ArrayLike | None, spread: ArrayLike | None) 
 
 
 def _require_regular(centre: ArrayLike | None, spread: ArrayLike | None) -> None:
-    """With ``allow_singular``, SciPy drops the eigenvalues below this share of the greatest."""
+    """Guard against a singular matrix.
+
+    With ``allow_singular``, SciPy drops eigenvalues below this fraction of the largest.
+    """
     w = np.linalg.eigvalsh(stop_gradient(_ellipsoid(centre, spread)[1]))
     assume(w[0] > 1e6 * np.finfo(float).eps * w[-1], "gives a density of scipy.stats a singular matrix")
 
@@ -98,7 +101,7 @@ def _override(
         def plain(self: Distribution, *args: ArrayLike, **kwargs: ArrayLike) -> Array:
             return to_user(finish(formula(*args, **kwargs)))
 
-        vars(plain)["__wrapped__"] = formula  # its signature tells which options are covered
+        vars(plain)["__wrapped__"] = formula  # its signature lists the supported options
         overrides_method(type(dist), method)(plain)
         overrides_method(frozen, method)(lambda self, x: plain(self, x, *(getattr(self, name) for name in names)))
 

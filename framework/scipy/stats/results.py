@@ -1,4 +1,7 @@
-"""The results of SciPy's statistics: tuples with further attributes, whose constructors have no source."""
+"""Registers the result classes of ``scipy.stats`` as trees.
+
+They are tuples with extra attributes, and their generated constructors have no source to rewrite.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence

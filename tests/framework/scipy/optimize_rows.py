@@ -5,7 +5,7 @@ from .table import Row
 T = np.linspace(0, 2, 8)
 Y = 2 * np.exp(-1.5 * T) + 0.05 * np.sin(7 * T)
 TIGHT = {"xtol": 1e-15, "ftol": 1e-15, "gtol": 1e-15}
-# A minimiser finds its point only to the root of the precision, which limits the differences too.
+# A minimiser is accurate only to the square root of the precision, which limits the finite differences too.
 ROUGH = {"rtol": 1e-6, "slope": 1e-3, "step": 1e-2, "order": 1}
 
 

@@ -1,4 +1,4 @@
-"""What the table cannot show: errors, values where a formula has a hole, and calls by SciPy's own names."""
+"""What the table cannot show: errors, removable singularities, and calls by SciPy's own names."""
 
 import functools
 import re

@@ -81,13 +81,13 @@ def with_gradient(row):
 
 
 def check_batched(row):
-    members = [tree.map(lambda x, k=k: x * (1 - k / 64) if x.dtype.kind in "fc" else x, row.args) for k in range(2)]
-    value, gradient = fg.vmap(with_gradient(row))(*tree.map(lambda *x: np.stack(x), *members))
+    batch = [tree.map(lambda x, k=k: x * (1 - k / 64) if x.dtype.kind in "fc" else x, row.args) for k in range(2)]
+    value, gradient = fg.vmap(with_gradient(row))(*tree.map(lambda *x: np.stack(x), *batch))
     for found, single, rtol in [
         (value, theirs(row), row.rtol),
         (gradient, lambda *args: with_gradient(row)(*args)[1], row.slope),
     ]:
-        assert_close(found, tree.map(lambda *y: np.stack(y), *(single(*member) for member in members)), rtol)
+        assert_close(found, tree.map(lambda *y: np.stack(y), *(single(*element) for element in batch)), rtol)
 
 
 @pytest.mark.sampled

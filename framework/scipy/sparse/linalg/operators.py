@@ -1,6 +1,6 @@
 """Iterative solves with a ``LinearOperator``, whose product may close over traced values.
 
-The product is recorded once. SciPy iterates on that record, and so it does for each derivative.
+The product is recorded once. SciPy iterates on the recorded graph, for the solution and for each derivative.
 """
 
 import functools
@@ -27,7 +27,7 @@ from flatgrad.solving.linear import product_with
 Product = Callable[[Value], Value]
 
 
-if hasattr(sl.LinearOperator, "_check_matching_namespace"):  # NumPy itself stands for SciPy's wrapper of it
+if hasattr(sl.LinearOperator, "_check_matching_namespace"):  # our namespace is NumPy, not SciPy's wrapper of it
     overrides_method(sl.LinearOperator, "_check_matching_namespace")(lambda self, x: None)
 
 
@@ -40,7 +40,10 @@ def _product(A: SciPyMatrix) -> Product:
 def _iterate(
     name: str, graphs: dict[str, Graph], options: Params, b: Value, x0: Value, *captured: Value
 ) -> list[Value]:
-    """On the host. The graphs of ``A`` and ``M`` take their captured values in turn."""
+    """Run SciPy's solver on the host.
+
+    ``captured`` holds the captured values of the graph of ``A``, then those of ``M``.
+    """
     rest, operators, unit = list(captured), {}, unit_of(b)
     for key, graph in graphs.items():
         own, rest = rest[: len(graph.inputs) - 1], rest[len(graph.inputs) - 1 :]
@@ -62,7 +65,10 @@ def _solved(name: str, products: dict[str, Product], b: Value, x0: Value, option
     again |= {key: options[key] for key in options.keys() & {"restart"}}
 
     def solver(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
-        """The preconditioner helps only where the system is the same; its captured values must be constants."""
+        """A derivative's solve.
+
+        It reuses the preconditioner only for the same system, and if ``M`` captures only constants.
+        """
         own = {"A": product_with(function, x, transpose)}
         if "M" in recorded and (name == "cg" or not transpose) and is_constant:
             own["M"] = lambda v: recorded["M"](v)[0]

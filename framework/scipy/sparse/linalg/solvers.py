@@ -14,7 +14,7 @@ from flatgrad.ad.scipy.sparse import solvers
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense
 from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
-from flatgrad.ad.scipy.sparse.solvers import Direct, Method, Stored
+from flatgrad.ad.scipy.sparse.solvers import CsrArrays, Direct, Method
 from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method, refuse_option
 from flatgrad.scipy.operands import check
 from flatgrad.scipy.sparse.assembly import triangle
@@ -36,13 +36,13 @@ for _name in ("cg", "gmres", "bicgstab"):
 
 
 class _Factored(Method):
-    """Solves with factors that SciPy has made already, of a matrix that is constant."""
+    """Solves with the factors of a constant matrix that SciPy has already computed."""
 
     def __init__(self, factors: SciPyMatrix) -> None:
         self.factors = factors
 
     def __call__(
-        self, matrix: Stored, b: Value, options: Sequence[Value], adjoint: bool, derived: bool
+        self, matrix: CsrArrays, b: Value, options: Sequence[Value], adjoint: bool, derived: bool
     ) -> tuple[Value, list[int]]:
         return self.factors.solve(b, "H" if adjoint else "N"), [0] * b.shape[1]
 
@@ -61,7 +61,7 @@ def solve(self: SciPyMatrix, rhs: ArrayLike, trans: str = "N") -> Array:
         raise ValueError(f"{user_line()}: trans must be N, T, or H")
     if type(self) is Proxy:
         matrix, method = self._matrix, self._method
-    else:  # the matrix only tells the size and the dtype
+    else:  # this matrix only supplies the size and the dtype
         matrix, method = scipy.sparse.eye_array(self.shape[0], dtype=self.L.dtype, format="csr"), _Factored(self)
     side = to_value(rhs).conj() if trans == "T" else to_value(rhs)
     x = solvers.solve_by("splu", matrix, side, method, adjoint=trans != "N")[0].reshape(side.shape)

@@ -23,7 +23,7 @@ from flatgrad.scipy.dispatch import overrides, refuse_option
 from flatgrad.scipy.hosting import hosted
 from flatgrad.scipy.operands import check, inexact, pick
 
-# So many terms of the series give the exponential of a matrix of this norm, and its first derivatives, to rounding.
+# This many Taylor terms give the exponential of a matrix of this norm, and its first derivatives, to rounding.
 _TERMS, _REACH = 28, 2.0
 
 
@@ -51,7 +51,7 @@ def _eigenpair(A: SparseArray, M: SparseArray, z: Value) -> Value:
         return [np.concatenate([times(A, a, z[:n]) - z[n] * weighted, (1 - z[:n] @ weighted)[None] / 2])]
 
     def bordered(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
-        """A second right-hand side shows whether the matrix is singular."""
+        """Solve the bordered system. A second right-hand side detects whether its matrix is singular."""
         a, m = function.captured[-2:]
         weighted, probe = times(M, m, x[:n]), np.append(np.cos(every**2), 0).astype(x.dtype)
         data = np.concatenate([a, -x[n] * m, -weighted, -weighted])
@@ -111,7 +111,7 @@ def eigsh(
 
 
 def _advanced(A: SparseArray, B: Array, time: Value) -> Array:
-    """``exp(time * A) @ B``, in as many steps as the norm needs once the mean of the diagonal is taken out."""
+    """``exp(time * A) @ B`` by Taylor steps. Their number follows from the norm of ``A`` less its mean diagonal."""
     data, rows, columns, n = stop_gradient(inexact(A.data)), A.row, np.asarray(A.col, np.int64), A.shape[0]
     diagonal = add_up(data * (rows == columns), columns, n)
     mean = np.mean(diagonal)

@@ -82,7 +82,7 @@ def _override_pair(metric: Callable[..., Value]) -> None:
             raise ValueError(f"{user_line()}: Input vector should be 1-D.")
         return to_user(metric(**own))
 
-    vars(pair)["__wrapped__"] = metric  # its signature tells which options are covered
+    vars(pair)["__wrapped__"] = metric  # its signature lists the supported options
     overrides(getattr(sd, metric.__name__))(pair)
 
 
@@ -91,7 +91,7 @@ for _metric in _METRICS:
 
 
 def _between(name: str, u: Value, v: Value, sets: list[Value], metric: Metric, options: Params) -> Array:
-    """For points that broadcast against each other. Some metrics take their default from the ``sets`` of all."""
+    """Distances between points that broadcast. Some metrics compute a default parameter from all the point ``sets``."""
     if callable(metric):
         own, (u, v) = as_written(metric), np.broadcast_arrays(u, v)
         rows = (to_user(x.reshape(-1, x.shape[-1])) for x in (u, v))
