@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import scipy.integrate
@@ -119,7 +119,7 @@ def _from_steps(
     is_start = np.arange(capacity + 1) < count
     t = np.where(is_start, direction * np.concatenate([steps.times[:, 0], [0]]), solution.t_end)
     starts = StateLayout(solution.u_end).restore(np.concatenate([steps.vectors[:, 0], steps.vectors[:1, 0]]))
-    y = np.where(is_start[:, None], asarray(starts), solution.u_end)
+    y = np.where(is_start[:, None], asarray(cast(Array, starts)), solution.u_end)
     fired = [steps.fired[:, j] for j in range(len(callbacks))]
     found: dict[str, object] = {}
     if has_events:
