@@ -31,7 +31,7 @@ from flatgrad.ad.core.history import is_differentiating
 from flatgrad.ad.core.types import Array, DTypeLike, Value
 
 NUMERALS = re.compile(r"\d+\.\d+(?:e[-+]?\d+)?|\d+e[-+]?\d+")
-_MOST_SHOWN = 100_000
+_MAX_SHOWN = 100_000
 
 
 def complex_in_object_array() -> TraceError:
@@ -115,13 +115,13 @@ class Conversions(ArrayMethods):
         value = self._alive()
         return bool(concrete(value if value.size != 1 or value.dtype == bool else value != 0, TO_BRANCH))
 
-    def _whole(self, rounding: Callable[[Value], Value]) -> Any:
+    def _concrete_rounded(self, rounding: Callable[[Value], Value]) -> Any:
         """The concrete value after rounding. jit then specialises on the rounded number, which far more calls share."""
         value = self._alive()
         return concrete(value if is_concrete(value) or dtype_kind(value.dtype) != "f" else rounding(value), TO_COUNT)
 
     def __int__(self) -> int:
-        return int(self._whole(np.trunc))
+        return int(self._concrete_rounded(np.trunc))
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iub" or self.shape:
@@ -139,13 +139,13 @@ class Conversions(ArrayMethods):
         return hash(concrete(self._alive(), TO_COUNT))
 
     def __floor__(self) -> int:
-        return math.floor(self._whole(np.floor))
+        return math.floor(self._concrete_rounded(np.floor))
 
     def __ceil__(self) -> int:
-        return math.ceil(self._whole(np.ceil))
+        return math.ceil(self._concrete_rounded(np.ceil))
 
     def __round__(self, digits: int | None = None) -> int | Array:
-        return round(self._whole(np.rint)) if digits is None else self.round(digits)
+        return round(self._concrete_rounded(np.rint)) if digits is None else self.round(digits)
 
     def __contains__(self, item: object) -> bool:
         return bool((self == item).any())
@@ -159,7 +159,7 @@ class Conversions(ArrayMethods):
     def _shown(self, text: str) -> str:
         """Remember the numerals in this text, so that parsing one back, which would lose its derivative, is
         detected."""
-        if is_inexact(self.dtype) and is_traced(self.value) and len(state.shown) < _MOST_SHOWN:
+        if is_inexact(self.dtype) and is_traced(self.value) and len(state.shown) < _MAX_SHOWN:
             state.shown.update(dict.fromkeys(NUMERALS.findall(text), self.value))
         return text
 

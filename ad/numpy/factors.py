@@ -113,7 +113,7 @@ def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> Value:
 # The coefficients of the [13/13] Padé approximant of exp, and the norm up to which it is exact in float64
 # (Higham, "The scaling and squaring method for the matrix exponential revisited", 2005).
 _PADE = [math.comb(13, k) / math.perm(26, k) for k in range(14)]
-_PADE_REACH = 5.37
+_PADE_MAX_NORM = 5.37
 
 
 def _pade(a: Value) -> Value:
@@ -128,7 +128,7 @@ def _pade(a: Value) -> Value:
     return solves.lu_solve(even - odd, even + odd, *solves.lu(even - odd), adjoint=False)
 
 
-def _halvings(a: Value) -> Value:
+def _scaling_exponent(a: Value) -> Value:
     """The scaling exponent: how many times to halve each matrix.
 
     The growth of the powers of ``abs(a)`` bounds the error as the norm does. Unlike the norm it is not inflated by a
@@ -141,7 +141,7 @@ def _halvings(a: Value) -> Value:
     for power in range(2, 7):
         sums = sums @ size
         growth.append(np.max(sums, -1, keepdims=True, initial=0) ** (1 / power))
-    halvings = np.ceil(np.log2(np.maximum(norm * np.maximum(*growth[-2:]) / _PADE_REACH, 1)))
+    halvings = np.ceil(np.log2(np.maximum(norm * np.maximum(*growth[-2:]) / _PADE_MAX_NORM, 1)))
     return np.where(np.isfinite(halvings), halvings, 0)
 
 
@@ -168,7 +168,7 @@ def expm(A: ArrayLike) -> Value:
     """
     a = matrices(A, square=True)
     with np.errstate(invalid="ignore"):
-        halvings = _halvings(double(a))
+        halvings = _scaling_exponent(double(a))
         start = _pade(double(a) * np.exp2(-halvings))
 
     def square(i: ArrayLike, x: ArrayLike) -> Value:

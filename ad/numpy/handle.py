@@ -116,7 +116,7 @@ class Storage:
         self.value, self.owned, self.tie = value, False, None
         self.version += 1
 
-    def announce(self) -> None:
+    def note_write(self) -> None:
         """Before a write, save the old value in each transform that began after this memory was allocated."""
         if self.level < state.seal:
             raise OuterEffect
@@ -262,7 +262,7 @@ class TracedArray(Conversions):
         if any(step.put is None for step in steps):
             raise ValueError("assignment destination is read-only")
         if self.storage.level < state.level:
-            self.storage.announce()
+            self.storage.note_write()
         if self.storage.types and not self.scalar:
             raise REGISTRY["refuse mixed"].function(self)
         if self.storage.stage is not state.stage:

@@ -32,7 +32,7 @@ class Passed:
     """The origin of an integer argument, which may be right at the limit of int64."""
 
 
-class Unknown(NamedTuple):
+class Symbol(NamedTuple):
     """A symbol in an affine form, with its bounds. Two with the same ``origin`` are the same number."""
 
     low: float
@@ -41,28 +41,28 @@ class Unknown(NamedTuple):
 
 
 class Fact(NamedTuple):
-    """An integer in ``[low, high]`` that equals ``offset + sum(coefficient * unknown)`` over ``terms``.
+    """An integer in ``[low, high]`` that equals ``offset + sum(coefficient * symbol)`` over ``terms``.
 
     A ``checked`` one stands for a Python integer in the user's code, whose arithmetic must not wrap around.
     """
 
     low: float
     high: float
-    terms: frozenset[tuple[Unknown, int]]
+    terms: frozenset[tuple[Symbol, int]]
     offset: int
     checked: bool = False
 
     @classmethod
     def between(cls, low: float, high: float, checked: bool = False, origin: Hashable = None) -> "Fact":
-        return cls(low, high, frozenset({(Unknown(low, high, origin or object()), 1)}), 0, checked)
+        return cls(low, high, frozenset({(Symbol(low, high, origin or object()), 1)}), 0, checked)
 
     def plus(self, other: "Fact") -> "Fact":
         factors = dict(self.terms)
-        for unknown, factor in other.terms:
-            factors[unknown] = factors.get(unknown, 0) + factor
+        for symbol, factor in other.terms:
+            factors[symbol] = factors.get(symbol, 0) + factor
         terms = frozenset(term for term in factors.items() if term[1])
         offset = self.offset + other.offset
-        ends = [sorted((unknown.low * factor, unknown.high * factor)) for unknown, factor in terms]
+        ends = [sorted((symbol.low * factor, symbol.high * factor)) for symbol, factor in terms]
         low = max(self.low + other.low, offset + sum(end[0] for end in ends))
         high = min(self.high + other.high, offset + sum(end[1] for end in ends))
         return Fact(low, high, terms, offset)
@@ -72,7 +72,7 @@ class Fact(NamedTuple):
         if self.terms and other.terms:
             return Fact.between(min(corners), max(corners))
         fact, factor = (self, other.offset) if self.terms else (other, self.offset)
-        terms = frozenset((unknown, own * factor) for unknown, own in fact.terms if factor)
+        terms = frozenset((symbol, own * factor) for symbol, own in fact.terms if factor)
         return Fact(min(corners), max(corners), terms, fact.offset * factor)
 
     def minus(self, other: "Fact") -> "Fact":
@@ -197,17 +197,17 @@ def described(name: str, operands: Sequence[Integer], result: Value) -> Value:
     facts = [fact_of(x) for x in operands]
     fact = _RULES[name](*facts) if name in _RULES else None
     fact = fact or Fact.between(-math.inf, math.inf)
-    if len(fact.terms) == 1 and not any(unknown is next(iter(fact.terms))[0] for f in facts for unknown, _ in f.terms):
+    if len(fact.terms) == 1 and not any(symbol is next(iter(fact.terms))[0] for f in facts for symbol, _ in f.terms):
         fact = Fact.between(fact.low, fact.high, origin=(name, *(own[2:4] for own in facts)))
     checked = is_weak(result) and any(own.checked for own in facts)
     limits = np.iinfo(result.dtype)
     if limits.min <= fact.low and fact.high <= limits.max:
         return with_fact(result, fact._replace(checked=checked))
-    if checked and _may_negate_the_least(name, facts):
+    if checked and _may_negate_int64_min(name, facts):
         fits = functools.reduce(operator.or_, map(np.not_equal, operands, (-(2**63), -1)))
         require(fits, _overflow())
     is_step = name in ("add", "subtract") and any(max(abs(own.low), abs(own.high)) <= _SMALL for own in facts)
-    is_step &= not any(type(unknown.origin) is Passed for own in facts for unknown, _ in own.terms)
+    is_step &= not any(type(symbol.origin) is Passed for own in facts for symbol, _ in own.terms)
     if checked and name in _ESTIMATES and not is_step:
         _require_no_wrap(name, operands)
     elif result.dtype.itemsize < 4:
@@ -217,7 +217,7 @@ def described(name: str, operands: Sequence[Integer], result: Value) -> Value:
     return with_fact(result, fact._replace(checked=checked))
 
 
-def _may_negate_the_least(name: str, facts: Sequence[Fact]) -> bool:
+def _may_negate_int64_min(name: str, facts: Sequence[Fact]) -> bool:
     negates = name in ("negative", "absolute") or (name == "floor_divide" and facts[1].low <= -1 <= facts[1].high)
     return negates and facts[0].low <= -(2**63)
 

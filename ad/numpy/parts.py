@@ -14,15 +14,15 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, add
 from flatgrad.ad.primitives.indexing import slice_, update
 
-_DEEPEST = 32  # operations to look through, besides writes
+_MAX_DEPTH = 32  # operations to look through, besides writes
 
 
 def parts_of(vector: Array, spans: Sequence[tuple[int, int]]) -> list[Array]:
     """``vector[..., start:stop]`` for each span, to be read only."""
     if type(vector) is not TracedArray or vector.ndim != 1 or not isinstance(vector.value, Staged):
         return [vector[..., start:stop] for start, stop in spans]
-    cutter = _Cutter()
-    return [to_user(cutter.cut(vector.value, range(*span))) for span in spans]
+    slicer = _Slicer()
+    return [to_user(slicer.cut(vector.value, range(*span))) for span in spans]
 
 
 def _value(stage: Stage, atom: Atom) -> Value:
@@ -45,24 +45,24 @@ def _place(node: Node) -> range | None:
     return None if place is None else range(place, place + 1)
 
 
-class _Cutter:
+class _Slicer:
     def __init__(self) -> None:
-        self._makers: dict[Stage, dict[Var, Node]] = {}
+        self._producers: dict[Stage, dict[Var, Node]] = {}
         self._made: dict[tuple[Var, range], Value] = {}
 
-    def maker(self, x: Value) -> tuple[Node, list[Value]] | None:
+    def producer(self, x: Value) -> tuple[Node, list[Value]] | None:
         """The node that produced a value, and its operands."""
         if not isinstance(x, Staged):
             return None
-        if x.owner not in self._makers:
-            self._makers[x.owner] = {var: node for node in x.owner.nodes for var in node.outputs}
-        node = self._makers[x.owner].get(x.variable)
+        if x.owner not in self._producers:
+            self._producers[x.owner] = {var: node for node in x.owner.nodes for var in node.outputs}
+        node = self._producers[x.owner].get(x.variable)
         return node and (node, [_value(x.owner, atom) for atom in node.inputs])
 
     def cut(self, x: Value, span: range, depth: int = 0) -> Value:
         if len(span) == x.size:
             return shapes.reshaped(x, (x.size,))
-        if not isinstance(x, Staged) or depth > _DEEPEST:
+        if not isinstance(x, Staged) or depth > _MAX_DEPTH:
             return slice_(x, region=(span,))
         if (key := (x.variable, span)) not in self._made:
             self._made[key] = self._through_writes(x, span, depth + 1)
@@ -70,7 +70,7 @@ class _Cutter:
 
     def _through_writes(self, x: Value, span: range, depth: int) -> Value:
         writes = []
-        while (made := self.maker(x)) and (place := _place(made[0])) is not None:
+        while (made := self.producer(x)) and (place := _place(made[0])) is not None:
             node, (x, new) = made
             if common := _overlap(place, span):
                 writes.append((self.cut(new, _within(common, place), depth), _within(common, span), node.params["add"]))

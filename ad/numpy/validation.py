@@ -22,8 +22,8 @@ from flatgrad.ad.numpy.conversions import Conversions
 from flatgrad.ad.primitives.effects import miss_of
 
 Function = Callable[..., Any]
-_LARGEST = 2**15  # elements in the arguments and the result
-_MOST_KINDS = 4096
+_MAX_ELEMENTS = 2**15  # elements in the arguments and the result
+_MAX_CACHED = 4096
 _OPTIONS = (NoneType, bool, str, bytes, EllipsisType, type, np.dtype, np.ufunc, enum.Enum, type(np._NoValue))
 _ARRAYS = (Conversions, np.ndarray, np.generic)
 _OURS = (TraceError, MemoryError, RecursionError, FloatingPointError, Warning)  # never compared with NumPy's
@@ -56,7 +56,7 @@ def simplified(theirs: Function, ours: Function, args: Sequence[Any], kwargs: Pa
     return args, options
 
 
-class _ForeignError(Exception):
+class _CannotValidateError(Exception):
     """The call cannot be validated: an argument has no stand-in, or running it would cost too much."""
 
 
@@ -88,7 +88,7 @@ def _with_layout(numbers: np.ndarray, like: Any) -> np.ndarray:
     return array
 
 
-class _Rehearsal:
+class _DryRun:
     """A dry run of a call in NumPy, with the ``error`` that it raised.
 
     Values that are not concrete are replaced by 1, and an error counts only if it also occurs with 0. If such a value
@@ -97,8 +97,8 @@ class _Rehearsal:
 
     def __init__(self, function: Function, args: Sequence[object], kwargs: Params, result: object = None) -> None:
         # Einsum may take exponential time.
-        if function is np.einsum or _size([*args, *kwargs.values(), result]) > _LARGEST:
-            raise _ForeignError
+        if function is np.einsum or _size([*args, *kwargs.values(), result]) > _MAX_ELEMENTS:
+            raise _CannotValidateError
         out, first = kwargs.get("out"), next((x for x in args if not isinstance(x, np.ufunc)), None)
         self._data = set(map(id, [first, *(out if type(out) is tuple else [out])]))
         self.has_guesses = self.may_miss_options = False
@@ -109,7 +109,7 @@ class _Rehearsal:
             self.error = self._run(function, args, kwargs) and self.error
             is_doubtful = self.may_miss_options and not isinstance(self.error, TypeError)
             if self.error and (is_doubtful or isinstance(self.error, np.linalg.LinAlgError)):
-                raise _ForeignError
+                raise _CannotValidateError
 
     def _run(self, function: Function, args: Sequence[object], kwargs: Params) -> Exception | None:
         given, options = self._plain(list(args)), self._plain(kwargs)
@@ -117,7 +117,7 @@ class _Rehearsal:
             with untraced(), np.errstate(all="ignore"), _lock, warnings.catch_warnings(action="ignore"):
                 function(*given, **options)
         except _OURS:
-            raise _ForeignError from None
+            raise _CannotValidateError from None
         except Exception as error:
             return error
         return None
@@ -144,7 +144,7 @@ class _Rehearsal:
             return x
         if kind is slice:
             return slice(*self._plain((x.start, x.stop, x.step)))
-        raise _ForeignError
+        raise _CannotValidateError
 
 
 def require_valid(function: Function, args: Sequence[object], kwargs: Params, result: object) -> None:
@@ -153,11 +153,11 @@ def require_valid(function: Function, args: Sequence[object], kwargs: Params, re
     if key in _accepted:
         return
     try:
-        if error := _Rehearsal(function, args, kwargs, result).error:
+        if error := _DryRun(function, args, kwargs, result).error:
             raise error
-    except _ForeignError:
+    except _CannotValidateError:
         pass
-    if len(_accepted) >= _MOST_KINDS:
+    if len(_accepted) >= _MAX_CACHED:
         _accepted.clear()
     _accepted.add(key)
 
@@ -168,8 +168,8 @@ def explain(error: Exception, function: Function, args: Sequence[object], kwargs
     if isinstance(error, _OURS) or miss_of(error):
         return
     try:
-        theirs = _Rehearsal(function, args, kwargs)
-    except _ForeignError:
+        theirs = _DryRun(function, args, kwargs)
+    except _CannotValidateError:
         return
     if theirs.error and not isinstance(error, type(theirs.error)):
         raise theirs.error from None

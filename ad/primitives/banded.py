@@ -133,8 +133,10 @@ class Feedback(Primitive):
             gx = self(a.conj(), g[..., ::-1])[..., ::-1]
             if not active[0]:
                 return [None, gx]
-            late, early = (_spaced(part, len(a)).ravel() for part in (gx, y))
-            lags = convolution(_padded(late, 0, len(a)), early[::-1].conj(), start=len(early) - 1, length=len(a) + 1)
+            padded_gx, padded_y = (_spaced(part, len(a)).ravel() for part in (gx, y))
+            lags = convolution(
+                _padded(padded_gx, 0, len(a)), padded_y[::-1].conj(), start=len(padded_y) - 1, length=len(a) + 1
+            )
             return [-lags[1:], gx]
 
         return y, pullback

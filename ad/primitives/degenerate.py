@@ -83,30 +83,34 @@ def limit(gradient: Callable[[Value, Value], Value], like: Value, floor: Value) 
     real = np.finfo(like.dtype).dtype
     epsilon = float(np.finfo(real).eps)
 
-    def trial(i: Value, sums: Values, _: Values) -> Iteration:
+    def sample(i: Value, sums: Values, _: Values) -> Iteration:
         second, far = i >= 2, i % 2 == 1
         step = converted(np.where(far, 2, 1) * np.where(second, 0.7, 0.5) * epsilon ** (1 / 3), real)
         term = gradient(step, second) * converted(np.where(far, -1, 2), real)
         return TRUE, [sums[0] + np.where(second, 0, term), sums[1] + np.where(second, term, 0)], []
 
-    one, other = run_loop(trial, counter(4), [zeros(type_of(like))] * 2).carry
+    one, other = run_loop(sample, counter(4), [zeros(type_of(like))] * 2).carry
     size = np.max(np.abs(one), (-2, -1)) + floor
     return one, np.max(np.abs(one - other), (-2, -1)) <= epsilon**0.4 * size
 
 
-def rescued(regular: Value, plain: Value, rescue: Callable[[], tuple[Value, Value]], sources: Values) -> list[Value]:
-    """For each matrix, the gradient and whether it exists: ``plain`` where ``regular``, and otherwise from ``rescue``.
+def with_fallback(
+    regular: Value, plain: Value, fallback: Callable[[], tuple[Value, Value]], sources: Values
+) -> list[Value]:
+    """For each matrix, the gradient and whether it exists: ``plain`` where ``regular``, and otherwise from
+    ``fallback``.
 
-    ``rescue`` runs only if it is needed. Its result cannot be differentiated again: derivatives in ``sources`` are NaN.
+    ``fallback`` runs only if it is needed. Its result cannot be differentiated again: derivatives in ``sources`` are
+    NaN.
     """
     needed = in_any_batch_element.of(np.any(regular.reshape(-1) == 0, 0))
     if is_concrete(needed) and not needed:
         return [plain, regular]
 
     def on_host() -> list[Value]:
-        """Interpret ``rescue`` on the host. It seldom runs, and compiling it would slow every first call."""
+        """Interpret ``fallback`` on the host. It seldom runs, and compiling it would slow every first call."""
         with np.errstate(all="ignore"):
-            graph, captured = stage(rescue, [])
+            graph, captured = stage(fallback, [])
 
         def run(*arrays: Value) -> Values:
             with untraced(), np.errstate(all="ignore"):

@@ -108,7 +108,7 @@ def _address(pointer: Any) -> int:
     return ctypes.cast(pointer, ctypes.c_void_p).value or 0
 
 
-def _draw_alike(functions: list[Any]) -> bool:
+def _passes_self_test(functions: list[Any]) -> bool:
     """A self-test: whether these functions, called as draws.h calls them, match the methods of a Generator."""
     ours, theirs = np.random.PCG64(0), np.random.default_rng(0)
     bits, *parts = (getattr(ours.ctypes, name) for name in _BITGEN)
@@ -131,7 +131,7 @@ def numpys_functions() -> list[int] | None:
     """The addresses of the C distribution functions that NumPy exports. If None, draws call back to Python."""
     library = ctypes.CDLL(np.random._generator.__file__)
     found: list[Any] = [getattr(library, f"random_{name}", None) for name in NUMPYS]
-    return list(map(_address, found)) if None not in found and _draw_alike(found) else None
+    return list(map(_address, found)) if None not in found and _passes_self_test(found) else None
 
 
 class _Spares(threading.local):

@@ -10,7 +10,7 @@ from flatgrad.ad.core.types import Flags, JvpResults, Value, Values
 from flatgrad.ad.primitives.elementwise import Elementwise
 
 OVERFLOW, OPPOSITE_INFINITIES = 1, 2
-_MOST_PARTS = 2100  # partial sums do not overlap, and float64 spans fewer bits than this
+_MAX_PARTIALS = 2100  # partial sums do not overlap, and float64 spans fewer bits than this
 
 
 class ExactSum(Primitive):
@@ -41,10 +41,10 @@ class ExactSum(Primitive):
 
     def routine(self, x: ArrayType) -> Routine:
         *rows, n = x.shape
-        return Routine("fsum.h", self.name, x.dtype, (math.prod(rows), n), 8 * min(n + 1, _MOST_PARTS), 16 * n)
+        return Routine("fsum.h", self.name, x.dtype, (math.prod(rows), n), 8 * min(n + 1, _MAX_PARTIALS), 16 * n)
 
 
-def _halves(x: Value) -> tuple[Value, Value]:
+def _split(x: Value) -> tuple[Value, Value]:
     """Veltkamp's split: two numbers of 26 bits whose sum is ``x``."""
     large = x * (2.0**27 + 1)
     high = large - (large - x)
@@ -56,7 +56,7 @@ def _product_error(a: Value, b: Value) -> Value:
 
     It is exact unless the product is near overflow or underflow.
     """
-    (p, q), (r, s) = _halves(a), _halves(b)
+    (p, q), (r, s) = _split(a), _split(b)
     return p * r - a * b + p * s + q * r + q * s
 
 

@@ -59,7 +59,7 @@ def _eliminate(front: np.ndarray, w: int) -> list[np.ndarray]:
     return [upper, front[:, :w].T]
 
 
-def _members(plan: FrontalPlan) -> Iterator[tuple[int, np.ndarray]]:
+def _front_rows(plan: FrontalPlan) -> Iterator[tuple[int, np.ndarray]]:
     at = 0
     while at < len(plan.sweep):
         w, m = plan.sweep[at : at + 2].tolist()
@@ -71,13 +71,13 @@ def _members(plan: FrontalPlan) -> Iterator[tuple[int, np.ndarray]]:
 def _triangles(plan: FrontalPlan) -> tuple[np.ndarray, ...]:
     """The pivot order, the CSR indices and row pointers of U in that order, and the positions of U and Lᵀ in the
     factors."""
-    order = np.concatenate([members[:w] for w, members in _members(plan)])
+    order = np.concatenate([front[:w] for w, front in _front_rows(plan)])
     position, start, parts = np.argsort(order), 0, []
-    for w, members in _members(plan):
-        k, j = np.triu_indices(w, 0, len(members))
-        place = start + k * len(members) + j
-        parts.append([position[members[k]], position[members[j]], place, place + w * len(members)])
-        start += 2 * w * len(members)
+    for w, front in _front_rows(plan):
+        k, j = np.triu_indices(w, 0, len(front))
+        place = start + k * len(front) + j
+        parts.append([position[front[k]], position[front[j]], place, place + w * len(front)])
+        start += 2 * w * len(front)
     rows, columns, upper, lower = np.concatenate(parts, axis=1)
     by_row = np.lexsort((columns, rows))
     starts = np.searchsorted(rows, np.arange(plan.n + 1))

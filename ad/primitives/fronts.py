@@ -116,24 +116,29 @@ class FrontalPlan:
         if max(self.stack, self.widest**2, len(rows)) >= 2**31:
             raise MemoryError(f"the factors of this sparse matrix need a dense block of {self.widest} rows")
         turn = np.argsort(pivots)  # merging fronts has reordered the pivots
-        holders, starts = np.repeat(each, m), np.cumsum(m) - m
-        members = np.sort(holders * n + turn[[j for front in fronts for j in (*front.pivots, *front.below)]])
+        front_of_row, starts = np.repeat(each, m), np.cumsum(m) - m
+        front_rows = np.sort(front_of_row * n + turn[[j for front in fronts for j in (*front.pivots, *front.below)]])
 
         def place(front: np.ndarray, row: np.ndarray) -> np.ndarray:
-            return np.searchsorted(members, front * n + row) - starts[front]
+            return np.searchsorted(front_rows, front * n + row) - starts[front]
 
         rows, columns = turn[position[rows]], turn[position[columns]]
         owners = np.repeat(each, w)[np.minimum(rows, columns)]
         entries = [np.arange(len(rows)), place(owners, rows) * m[owners] + place(owners, columns)]
-        is_below, is_child = np.arange(len(members)) - starts[holders] >= w[holders], below > 0
-        givers = holders[is_below]
+        is_below, is_child = np.arange(len(front_rows)) - starts[front_of_row] >= w[front_of_row], below > 0
+        child_of_row = front_of_row[is_below]
         self.assembly = _stream(
             (each * self.count, [w, m, np.bincount(owners, minlength=self.count), children, addresses]),
             (owners * self.count, entries),
             ((parents * self.count + each)[is_child], [below[is_child], addresses[is_child]]),
-            (parents[givers] * self.count + givers, [place(parents[givers], members[is_below] % n)]),
+            (
+                parents[child_of_row] * self.count + child_of_row,
+                [place(parents[child_of_row], front_rows[is_below] % n)],
+            ),
         )
-        self.sweep = _stream((each, [w, m]), (holders, [np.argsort(position)[pivots][members % n]]), (each, [w, m]))
+        self.sweep = _stream(
+            (each, [w, m]), (front_of_row, [np.argsort(position)[pivots][front_rows % n]]), (each, [w, m])
+        )
 
 
 @functools.lru_cache(8)

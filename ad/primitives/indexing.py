@@ -29,7 +29,7 @@ from flatgrad.ad.core.tape import Patch
 from flatgrad.ad.core.types import Flags, JvpResult, Shape, Value, Values
 from flatgrad.ad.primitives.elementwise import where
 
-_MOST_RUNS, _LONG_RUN = 9, 512  # a gather becomes slices if it has this few runs, averaging this many elements
+_MAX_RUNS, _LONG_RUN = 9, 512  # a gather becomes slices if it has this few runs, averaging this many elements
 _Parts = list[Value | Patch | None]  # a cotangent for each operand
 Region = tuple[int | range, ...]  # one entry per axis, within bounds; an integer drops its axis
 
@@ -136,7 +136,7 @@ def _runs(index: Value, shape: Shape, axis: int) -> list[range] | None:
     if isinstance(index, Tracer) or index.ndim != 1 or len(index) * math.prod(shape) < _LONG_RUN * max(shape[axis], 1):
         return None
     starts = np.flatnonzero(np.diff(index, prepend=-2) != 1).tolist()
-    is_few = len(starts) <= min(_MOST_RUNS, len(index) * math.prod(shape) // max(shape[axis] * _LONG_RUN, 1))
+    is_few = len(starts) <= min(_MAX_RUNS, len(index) * math.prod(shape) // max(shape[axis] * _LONG_RUN, 1))
     if not is_few or index.min() < 0 or index.max() >= shape[axis]:
         return None
     return [range(int(index[a]), int(index[a]) + b - a) for a, b in itertools.pairwise([*starts, len(index)])]

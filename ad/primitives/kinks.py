@@ -19,9 +19,9 @@ from flatgrad.ad.primitives import elementwise as e
 from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.primitives.products import matmul
 
-_LONGEST = 8  # operations after which a root is no longer tracked, so that a loop retains nothing
+_MAX_STEPS = 8  # operations after which a root is no longer tracked, so that a loop retains nothing
 
-Later = Callable[[], Value]
+Thunk = Callable[[], Value]
 
 
 class Root(NamedTuple):
@@ -33,9 +33,9 @@ class Root(NamedTuple):
 
     source: Source
     degree: int
-    radicand: Later
-    factor: Later
-    places: Later
+    radicand: Thunk
+    factor: Thunk
+    places: Thunk
     steps: int = 0
     moved: bool = False
 
@@ -77,7 +77,7 @@ def _new_root(trace: Differentiating, primitive: Primitive, args: Values, out: V
     return Root(trace.source(out), degree, lambda: under(*args), lambda: one, places)
 
 
-def _passed_on(primitive: Primitive, args: Values, params: Params, root: Root, position: int) -> Root | None:
+def _propagated(primitive: Primitive, args: Values, params: Params, root: Root, position: int) -> Root | None:
     """The Root of the result, if it is still a multiple of the root in operand ``position``, and otherwise None."""
     shape, others, factor = args[position].shape, [*args[:position], *args[position + 1 :]], root.factor
     root = root._replace(steps=root.steps + 1)
@@ -86,13 +86,13 @@ def _passed_on(primitive: Primitive, args: Values, params: Params, root: Root, p
     if not primitive.view and primitive is not gather:
         return None
 
-    def moved(part: Later) -> Later:
+    def moved(part: Thunk) -> Thunk:
         return lambda: primitive(broadcasted(part(), shape), *others, **params)
 
     return root._replace(radicand=moved(root.radicand), factor=moved(factor), places=moved(root.places), moved=True)
 
 
-def _at(where: Value, smooth: Later, out: Value) -> Value:
+def _at(where: Value, smooth: Thunk, out: Value) -> Value:
     """``out``, replaced by ``smooth()`` where ``where`` is true."""
     if is_concrete(where) and not concrete(where).any():
         return out
@@ -109,7 +109,7 @@ def _product(a: Value, b: Value, first: Root, second: Root, out: Value) -> Value
 def _inner_product(a: Value, b: Value, first: Root, second: Root, out: Value) -> Value:
     """``_product`` for a row times a column."""
 
-    def row(part: Later) -> Later:
+    def row(part: Thunk) -> Thunk:
         return lambda: reshaped(broadcasted(part(), b.shape), a.shape)
 
     second = second._replace(factor=row(second.factor), places=row(second.places), moved=True)
@@ -144,8 +144,8 @@ def _past_roots(trace: Differentiating, primitive: Primitive, args: Values, para
             return _inner_product(args[0], args[1], first, second, out)
     found = _new_root(trace, primitive, args, out)
     for position, root in enumerate(roots):
-        if root and not found and root.steps < _LONGEST:
-            found = _passed_on(primitive, args, params, root, position)
+        if root and not found and root.steps < _MAX_STEPS:
+            found = _propagated(primitive, args, params, root, position)
     if found:
         out.root, trace.mend = found, mend
     return out

@@ -17,7 +17,7 @@ from flatgrad.ad.primitives.elementwise import converted, has_arithmetic, identi
 from flatgrad.ad.primitives.indexing import gather, scatter
 from flatgrad.ad.primitives.solves import Stacked
 
-_MOST_FOR_A_THREAD, _GROUP = 256, 8  # elements
+_MAX_PER_THREAD, _GROUP = 256, 8  # elements
 Weights = Callable[[Value, Value], tuple[Value, Value]]
 
 
@@ -28,24 +28,24 @@ def _routine(name: str, x: ArrayType) -> Routine | None:
 
 def is_long(x: ArrayType) -> bool:
     """Whether a single GPU thread would be slow on this array, and kernels can compute in its dtype."""
-    return x.size > _MOST_FOR_A_THREAD and has_arithmetic(x.dtype)
+    return x.size > _MAX_PER_THREAD and has_arithmetic(x.dtype)
 
 
-def _in_groups(join: Callable[[Values, Values], Values], xs: Values, blank: Values, lag: int = 0) -> Values:
-    """A parallel prefix scan of the associative ``join``, whose identity is ``blank``. ``lag=1`` makes it exclusive.
+def _parallel_scan(join: Callable[[Values, Values], Values], xs: Values, neutral: Values, lag: int = 0) -> Values:
+    """A parallel prefix scan of the associative ``join``, whose identity is ``neutral``. ``lag=1`` makes it exclusive.
 
     Each element scans its own short group, and joins that to the recursively scanned totals of the earlier groups.
     """
     *rows, n = xs[0].shape
     size, groups = min(n, _GROUP), -(-n // _GROUP)
     if spare := groups * size - n:
-        xs = [np.concatenate([x, broadcasted(b, (*rows, spare))], -1) for x, b in zip(xs, blank, strict=True)]
-    columns, so_far = [[x[..., k::size] for x in xs] for k in range(size)], blank
+        xs = [np.concatenate([x, broadcasted(b, (*rows, spare))], -1) for x, b in zip(xs, neutral, strict=True)]
+    columns, so_far = [[x[..., k::size] for x in xs] for k in range(size)], neutral
     for k in reversed(range(size)):
         is_before = np.arange(size) >= k + lag
-        so_far = join([where(is_before, x[..., None], b) for x, b in zip(columns[k], blank, strict=True)], so_far)
+        so_far = join([where(is_before, x[..., None], b) for x, b in zip(columns[k], neutral, strict=True)], so_far)
     if groups > 1:
-        so_far = join([y[..., None] for y in _in_groups(join, functools.reduce(join, columns), blank, 1)], so_far)
+        so_far = join([y[..., None] for y in _parallel_scan(join, functools.reduce(join, columns), neutral, 1)], so_far)
     return [y.reshape(*rows, groups * size)[..., :n] for y in so_far]
 
 
@@ -96,7 +96,7 @@ class LinearRecurrence(Stacked):
         def join(first: Values, second: Values) -> Values:
             return [scale(second[0], first[0]), scale(second[0], first[1]) + second[1]]
 
-        return _in_groups(join, [a, b], [b.dtype.type(1), b.dtype.type(0)])[1]
+        return _parallel_scan(join, [a, b], [b.dtype.type(1), b.dtype.type(0)])[1]
 
     def jvp(self, args: Values, tangents: Values) -> JvpResult:
         y, (da, db) = self(*args), tangents
@@ -138,9 +138,9 @@ class Running(Stacked):
         if self.ufunc is np.multiply:  # a group's product may overflow where no running product does
             rows = x.reshape(-1, x.shape[-1])
             return run_map(_running_product, [rows], len(rows))[0].reshape(x.shape)
-        blank = identity(self.ufunc, x.dtype)
-        blank = -blank if self.ufunc is np.add and x.dtype.kind in "fc" else blank  # -0.0 keeps a zero's sign
-        return _in_groups(lambda a, b: [self.ufunc(*a, *b)], [x], [blank])[0]
+        neutral = identity(self.ufunc, x.dtype)
+        neutral = -neutral if self.ufunc is np.add and x.dtype.kind in "fc" else neutral  # -0.0 keeps a zero's sign
+        return _parallel_scan(lambda a, b: [self.ufunc(*a, *b)], [x], [neutral])[0]
 
     def jvp(self, args: Values, tangents: Values) -> JvpResult:
         y = self(*args)

@@ -71,12 +71,12 @@ def _over_gamma(out: Value, x: Value, rest: Callable[[Value], Value]) -> Value:
     if x.dtype.kind == "c":
         return -out * psi(x)
     is_pole = _is_pole(x)
-    mirrored = np.where(is_pole, 1 - x, 1)
+    reflected = np.where(is_pole, 1 - x, 1)
     digamma = psi(np.where(is_pole, 1 - x, x))
-    return np.where(is_pole, np.cos(np.pi * x) * rest(mirrored), 0) - out * digamma
+    return np.where(is_pole, np.cos(np.pi * x) * rest(reflected), 0) - out * digamma
 
 
-def _rise(x: Value, step: Value) -> Value:
+def _psi_difference(x: Value, step: Value) -> Value:
     """``psi(x + step) - psi(x)``, by an asymptotic series for large x, where the terms cancel."""
     is_large = np.minimum(x, x + step) > 1000
     low = np.where(is_large, x, 1)
@@ -86,24 +86,24 @@ def _rise(x: Value, step: Value) -> Value:
 
 
 def _binom_slope_in_n(out: Value, n: Value, k: Value) -> Value:
-    return np.where(n - k > 0, out * _rise(n - k + 1, k), out * psi(n + 1) + _binom_slope(out, n, n - k + 1))
+    return np.where(n - k > 0, out * _psi_difference(n - k + 1, k), out * psi(n + 1) + _binom_slope(out, n, n - k + 1))
 
 
 def _binom_slope(out: Value, n: Value, x: Value) -> Value:
     """The derivative of binom through its factor 1 / gamma(x), where x is k + 1 or n - k + 1."""
-    return _over_gamma(out, x, lambda mirrored: beta(n + 1, mirrored))
+    return _over_gamma(out, x, lambda reflected: beta(n + 1, reflected))
 
 
 def _beta_slope(out: Value, a: Value, b: Value) -> Value:
-    return out * psi(a) + _over_gamma(out, a + b, lambda mirrored: gamma(a) * gamma(b) * gamma(mirrored))
+    return out * psi(a) + _over_gamma(out, a + b, lambda reflected: gamma(a) * gamma(b) * gamma(reflected))
 
 
 def _poch_slope(out: Value, z: Value, m: Value) -> Value:
     """The derivative of poch in z. Where z and z + m are both poles of gamma, poch is a polynomial."""
     both = _is_pole(z) & _is_pole(z + m)
     top = np.where(both, 1 - z - m, z + m)
-    below = _over_gamma(out, np.where(both, 1 - z, z), lambda mirrored: gamma(top) * gamma(mirrored))
-    return np.where(z > 0, out * _rise(z, m), out * psi(top) + below)
+    below = _over_gamma(out, np.where(both, 1 - z, z), lambda reflected: gamma(top) * gamma(reflected))
+    return np.where(z > 0, out * _psi_difference(z, m), out * psi(top) + below)
 
 
 def _by_formula(name: str, formula: Callable[..., Value], count: int) -> Elementwise:
@@ -341,7 +341,7 @@ gamma = _row("gamma", lambda out, x: out * psi(x), f="tgamma{f}({0})")
 gammaln = _row("gammaln", lambda _, x: psi(x), f="fg_isinf({0}) ? {0} : lgamma{f}({0})")
 _row("loggamma", lambda _, x: psi(x))
 _row("gammasgn")
-betaln = _row("betaln", lambda _, a, b: -_rise(a, b), lambda _, a, b: -_rise(b, a))
+betaln = _row("betaln", lambda _, a, b: -_psi_difference(a, b), lambda _, a, b: -_psi_difference(b, a))
 _row("rgamma", lambda out, x: _over_gamma(out, x, gamma))
 beta = _row("beta", _beta_slope, lambda out, a, b: _beta_slope(out, b, a))
 poch = _row("poch", _poch_slope, lambda out, z, m: out * psi(z + m))

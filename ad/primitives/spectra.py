@@ -136,7 +136,7 @@ class _Spectral(Decomposition):
                 return [plain]
             regular = np.all(self.regular(a, factors, g, np.bool_(g[self.values_at] is None)), -1)
             given = [part for part in g if part is not None]
-            gradient, exists = degenerate.rescued(
+            gradient, exists = degenerate.with_fallback(
                 regular, plain, lambda: self._limit(a, factors, g, after, pulled), [a, *given]
             )
             require_derivative(exists, self.refusal)

@@ -8,7 +8,7 @@ from flatgrad.ad.core.tape import Patch
 from flatgrad.ad.core.types import Flags, Value, Values
 from flatgrad.ad.primitives.indexing import as_index, scatter, slice_, update
 
-_MOST_TAPS = 16  # up to this window length, the cotangent is added by slices and not by a scatter
+_MAX_TAPS = 16  # up to this window length, the cotangent is added by slices and not by a scatter
 
 
 class Unfold(Linear):
@@ -37,7 +37,7 @@ class Unfold(Linear):
             terms = transposed(g, [axis, axis + 1, *range(axis), *range(axis + 2, g.ndim)])
             return scatter(total, terms, np.add.outer(starts, offsets), axes=(axis,), add=True, inplace=inplace)
 
-        return Patch(x, by_slices if len(offsets) <= _MOST_TAPS else by_indices)
+        return Patch(x, by_slices if len(offsets) <= _MAX_TAPS else by_indices)
 
     def batch(self, args: Values, batched: Flags, axis: int, **ranges: range) -> Value:
         return self(args[0], axis=axis + 1, **ranges)

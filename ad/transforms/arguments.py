@@ -37,7 +37,7 @@ class JitOptions(Protocol):
     _by_reference: set[Key]  # containers that the function mutates, so it must get the caller's own objects
 
 
-def _comes_apart(argument: object) -> bool:
+def _is_container(argument: object) -> bool:
     return is_subclass(argument) or tree.kind_of(type(argument)) is not None
 
 
@@ -77,12 +77,12 @@ class JitArguments:
             for keys in (jitted._static, jitted._donated)
         )
         self.given: dict[Key, Any] = dict([*enumerate(args), *kwargs.items()])
-        whole = static | {key for key in jitted._by_reference if _comes_apart(self.given.get(key))}
+        whole = static | {key for key in jitted._by_reference if _is_container(self.given.get(key))}
         whole -= {key for key in whole - static if self.given.get(key) is None}
         parts = {key: ([x], tree.LEAF) if key in whole else _flatten(x) for key, x in self.given.items()}
-        by_place = tree.Structure(tree.kind_of(tuple), None, tuple(parts[k][1] for k in range(len(args))))
+        by_position = tree.Structure(tree.kind_of(tuple), None, tuple(parts[k][1] for k in range(len(args))))
         by_name = tree.Structure(tree.kind_of(dict), tuple(kwargs), tuple(parts[key][1] for key in kwargs))
-        self.structure = tree.Structure(tree.kind_of(tuple), None, (by_place, by_name))
+        self.structure = tree.Structure(tree.kind_of(tuple), None, (by_position, by_name))
         self.owners = [key for key, (leaves, _) in parts.items() for _ in leaves]
         self._originals = [leaf for leaves, _ in parts.values() for leaf in leaves]
         pairs = list(zip(self.owners, self._originals, strict=True))

@@ -45,13 +45,13 @@ def check_grads(f: Callable[..., Tree], args: Sequence[Tree], order: int = 1, *,
         raise TypeError("check_grads takes the arguments as a tuple, and an order of at least 1")
     args, rng, over = tuple(args), np.random.default_rng(0), ""
     for _ in range(order):
-        check = _Slopes(f, args, rng)
+        check = _DirectionalCheck(f, args, rng)
         for position in range(len(check.inputs.values)):
             check.leaf(position, rtol, over)
         f, over = check.gradient_function, f" over reverse mode{over}"
 
 
-def _noise(like: Value, rng: np.random.Generator) -> Value:
+def _random_like(like: Value, rng: np.random.Generator) -> Value:
     parts = rng.standard_normal((2, *like.shape))
     return np.asarray(parts[0] + 1j * parts[1] if like.dtype.kind == "c" else parts[0], like.dtype)[()]
 
@@ -76,7 +76,7 @@ def _best_difference(difference: Difference, largest: float, smallest: float) ->
     return min(estimates, key=lambda estimate: estimate[1], default=(math.nan, 0.0))
 
 
-class _Slopes:
+class _DirectionalCheck:
     """Directional derivatives of one random linear combination of the results of ``f``."""
 
     def __init__(self, f: Callable[..., Tree], args: tuple[Tree, ...], rng: np.random.Generator) -> None:
@@ -85,7 +85,7 @@ class _Slopes:
         self.inputs, self.outputs = Flat(args, is_differentiable), Flat(value, is_differentiable)
         if not self.outputs.values:
             raise TypeError("check_grads needs a function with a floating-point or complex result")
-        self.weights = [_noise(y, rng) for y in self.outputs.values]
+        self.weights = [_random_like(y, rng) for y in self.outputs.values]
         self.cotangent = self.outputs.derivative(self.weights)
         self.gradient = Flat(pullback(self.cotangent), is_differentiable).values
         self.eps = max(float(finfo(v.dtype).eps) for v in self.inputs.values + self.outputs.values)
@@ -109,7 +109,7 @@ class _Slopes:
 
     def leaf(self, position: int, rtol: float | None, over: str) -> None:
         x = self.inputs.values[position]
-        direction = _noise(x, self.rng)
+        direction = _random_like(x, self.rng)
         slopes = {"reverse": _inner([direction], self.gradient[position])}
         with contextlib.suppress(ForwardModeError):
             tangents = [direction if i == position else None for i in range(len(self.inputs.values))]

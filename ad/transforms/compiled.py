@@ -24,20 +24,20 @@ from flatgrad.ad.numpy.boundary import Flat, is_array, is_differentiable
 from flatgrad.ad.python import as_written, is_from_tracing
 from flatgrad.ad.transforms import pickling, subclasses
 from flatgrad.ad.transforms.arguments import JitArguments, Key
-from flatgrad.ad.transforms.fallback import Fallback, as_refusal, is_final
+from flatgrad.ad.transforms.fallback import Fallback, as_trace_error, is_final
+from flatgrad.ad.transforms.fast_path import MISS, make_fast_path
 from flatgrad.ad.transforms.modes import origin_of_non_finite
 from flatgrad.ad.transforms.recording import ChangesItsArgument
-from flatgrad.ad.transforms.shortcut import MISS, shortcut
 from flatgrad.ad.transforms.transformed import Transformed
-from flatgrad.ad.transforms.variants import MOST_PATHS, Match, Untraceable, Variant, Variants, miss_among, trace
+from flatgrad.ad.transforms.variants import MAX_PATHS, Match, Untraceable, Variant, Variants, miss_among, trace
 
 P = ParamSpec("P")
 T = TypeVar("T", covariant=True)
-MOST_KINDS = 64  # argument signatures for which a function keeps its compiled code
+MAX_SIGNATURES = 64  # argument signatures for which a function keeps its compiled code
 Keys = int | str | Sequence[int | str]  # arguments, by position or by name
 
 
-def _several(items: Keys) -> tuple[int | str, ...]:
+def _as_tuple(items: Keys) -> tuple[int | str, ...]:
     return (items,) if isinstance(items, int | str) else tuple(items)
 
 
@@ -73,12 +73,12 @@ class Jitted(Generic[P, T]):
         functools.update_wrapper(self, fun, updated=())
         self._options = (static_argnums, static_argnames, donate_argnums, strict)
         self._fallback = Fallback(fun, "runs uncompiled, and so much more slowly", strict)
-        self._static = _both_ways(fun, (*_several(static_argnums), *_several(static_argnames)), "static")
-        self._donated = _both_ways(fun, _several(donate_argnums), "donated")
+        self._static = _positions_and_names(fun, (*_as_tuple(static_argnums), *_as_tuple(static_argnames)), "static")
+        self._donated = _positions_and_names(fun, _as_tuple(donate_argnums), "donated")
         self._by_reference: set[Key] = set()
         self.compilations = 0
         self._entries: dict[Hashable, Variants] = {}  # by cache key, least recently used first
-        self._shortcuts: tuple[Callable[..., Any], ...] = ()  # for the most recent argument signatures
+        self._fast_paths: tuple[Callable[..., Any], ...] = ()  # for the most recent argument signatures
         self._is_reused = False  # whether a fast path has served a call since the last trace
         self._transforms: dict[Hashable, Jitted[..., object]] = {}
         self._lock = Lock()
@@ -87,7 +87,7 @@ class Jitted(Generic[P, T]):
         if state.is_jit_off:
             return as_written(self.__wrapped__, keeps_subclasses=True)(*args, **kwargs)
         if not (state.traces or state.nans):
-            for attempt in self._shortcuts:
+            for attempt in self._fast_paths:
                 try:
                     if (result := attempt(args, kwargs)) is not MISS:
                         self._is_reused = True
@@ -122,18 +122,18 @@ class Jitted(Generic[P, T]):
             return self._call(args, kwargs, log)
         start = time.perf_counter()
         result = self._fallback.run(call.run, failure.error, log)
-        variants.patience -= time.perf_counter() - start
+        variants.back_off_seconds -= time.perf_counter() - start
         if failure.check:
-            variants.refusal = Untraceable(TraceError(str(as_refusal(failure.error))), failure.check)
-        elif failure.is_of_a_trace:
-            variants.give_way(TraceError(str(as_refusal(failure.error))), start - began)
+            variants.refusal = Untraceable(TraceError(str(as_trace_error(failure.error))), failure.check)
+        elif failure.after_trace:
+            variants.back_off(TraceError(str(as_trace_error(failure.error))), start - began)
         return result
 
     def _variants(self, call: JitArguments) -> Variants:
         key = call.nested_key() if state.traces else call.key()
         with self._lock:
             variants = self._entries[key] = self._entries.pop(key) if key in self._entries else Variants()
-            if len(self._entries) > MOST_KINDS:
+            if len(self._entries) > MAX_SIGNATURES:
                 del self._entries[next(iter(self._entries))]
             return variants
 
@@ -149,19 +149,19 @@ class Jitted(Generic[P, T]):
         while True:
             start = time.perf_counter()
             with self._lock:
-                if is_fresh := (fit := next(variants.fitting(call, tried), None)) is None:
+                if is_fresh := (match := next(variants.matching(call, tried), None)) is None:
                     if variants.refusal and variants.refuses(call):
                         raise Untraceable(variants.refusal.error)
-                    if error and (is_hopeless or state.traces or variants.paths >= MOST_PATHS):
+                    if error and (is_hopeless or state.traces or variants.paths >= MAX_PATHS):
                         raise Untraceable(error)
                     variants.paths += bool(tried)
-                    fit = self._trace(call, variants, pinned, log, not tried)
-            assert fit is not None
-            variant = fit.variant
+                    match = self._trace(call, variants, pinned, log, not tried)
+            assert match is not None
+            variant = match.variant
             log.is_last = not (variant.is_guarded or variant.reruns)
             try:
                 with log.attempt():
-                    result = variant.run(call, fit)
+                    result = variant.run(call, match)
             except Exception as failure:
                 if not (miss := miss_among(variant.handlers, failure)):
                     if variant.reruns and not (is_final(failure) or isinstance(failure, TraceError)):
@@ -175,9 +175,9 @@ class Jitted(Generic[P, T]):
                 if not is_fresh:
                     variants.wasted = 0
                 elif not tried and not state.traces:
-                    variants.charge(start)
+                    variants.note_new_trace(start)
                 variants.keep(variant)
-                self._remember(call, fit)
+                self._add_fast_path(call, match)
                 return result
 
     def _trace(
@@ -186,21 +186,23 @@ class Jitted(Generic[P, T]):
         if is_first:
             variants.wasted, self._is_reused = 0 if self._is_reused else variants.wasted, False
         variants.require_worth_tracing(is_first)
-        fit = trace(call, variants.history, pinned, self._fallback.strict, log, budget=variants.budget)
-        for line, error in fit.variant.hosted.items():
+        match = trace(call, variants.history, pinned, self._fallback.strict, log, budget=variants.budget)
+        for line, error in match.variant.hosted.items():
             self._fallback.warn(error, f"goes back to Python at {line}, on every call")
         self.compilations += not state.traces
-        variants.keep(fit.variant)
-        return fit
+        variants.keep(match.variant)
+        return match
 
-    def _remember(self, call: JitArguments, fit: Match) -> None:
-        variant = fit.variant
-        if variant.is_quick and not variant.is_single_use and variant.compiled.launch is not None:
-            kept = {key: way for key, way in variant.shortcuts.items() if way in self._shortcuts}
-            way = variant.shortcuts.get(call.structure) or shortcut(call, variant, fit.binding)
-            vars(way)["miss"] = functools.partial(miss_among, (Exception,) if variant.reruns else variant.handlers)
-            variant.shortcuts = {**kept, call.structure: way}
-            self._shortcuts = tuple(dict.fromkeys((way, *self._shortcuts)))[:4]
+    def _add_fast_path(self, call: JitArguments, match: Match) -> None:
+        variant = match.variant
+        if variant.allows_fast_path and not variant.is_single_use and variant.compiled.launch is not None:
+            kept = {key: fast_path for key, fast_path in variant.fast_paths.items() if fast_path in self._fast_paths}
+            fast_path = variant.fast_paths.get(call.structure) or make_fast_path(call, variant, match.binding)
+            vars(fast_path)["miss"] = functools.partial(
+                miss_among, (Exception,) if variant.reruns else variant.handlers
+            )
+            variant.fast_paths = {**kept, call.structure: fast_path}
+            self._fast_paths = tuple(dict.fromkeys((fast_path, *self._fast_paths)))[:4]
 
     def _entry(
         self, args: tuple[object, ...], kwargs: dict[str, object], for_export: bool = False
@@ -213,11 +215,11 @@ class Jitted(Generic[P, T]):
         call.require_traceable()
         with self._lock:
             variants = Variants() if for_export else self._variants(call)
-            fits = list(variants.fitting(call))
+            fits = list(variants.matching(call))
             if len(fits) == 1 and not fits[0].variant.specialised:
                 return call, fits[0]
             try:
-                fit = trace(
+                match = trace(
                     call,
                     variants.history,
                     (),
@@ -229,13 +231,13 @@ class Jitted(Generic[P, T]):
             except ChangesItsArgument:
                 return self._entry(args, kwargs)
             except Untraceable as failure:
-                raise as_refusal(failure.error) if is_from_tracing(failure.error) else failure.error from None
+                raise as_trace_error(failure.error) if is_from_tracing(failure.error) else failure.error from None
             finally:
                 recursion.give_back()
             if not fits and not for_export:
                 self.compilations += 1
-                variants.keep(fit.variant)
-            return call, fit
+                variants.keep(match.variant)
+            return call, match
 
     def _origin_of_non_finite(self, *args: object) -> str:
         """A clause for an error message that names the line where a NaN or infinity arises, or "" if none is found.
@@ -244,8 +246,8 @@ class Jitted(Generic[P, T]):
         """
 
         def traced() -> tuple[Closure, list[Value]]:
-            call, fit = self._entry(args, {})
-            return fit.variant.compiled.closure, fit.variant.values(call, fit)
+            call, match = self._entry(args, {})
+            return match.variant.compiled.closure, match.variant.values(call, match)
 
         found = origin_of_non_finite(traced)
         return f"; {found.line} {found.what}" if found else ""
@@ -317,11 +319,11 @@ class Jitted(Generic[P, T]):
             TypeError: If the arguments are on a GPU.
             TraceError: If the function cannot be compiled.
         """
-        call, fit = self._entry(args, kwargs)
-        entry = fit.variant
+        call, match = self._entry(args, kwargs)
+        entry = match.variant
         if not isinstance(entry.compiled, Compiled):
             raise TypeError("profile times code on the CPU; for a GPU, use explain and NVIDIA's profilers")
-        values, donated = entry.values(call, fit), set(entry.compiled.donations.values())
+        values, donated = entry.values(call, match), set(entry.compiled.donations.values())
         return explaining.profile(
             entry.compiled, lambda clone: clone(*[x.copy() if i in donated else x for i, x in enumerate(values)])
         )
@@ -375,7 +377,7 @@ class Jitted(Generic[P, T]):
         return self if instance is None else types.MethodType(self, instance)
 
 
-def _both_ways(fun: Callable[..., object], keys: Sequence[int | str], what: str) -> set[int | str]:
+def _positions_and_names(fun: Callable[..., object], keys: Sequence[int | str], what: str) -> set[int | str]:
     """Extend argument positions and names so that each argument is listed both by position and by name."""
     if not keys or not isinstance(fun, types.FunctionType | Transformed):
         return set(keys)

@@ -23,9 +23,9 @@ from flatgrad.ad.primitives.special_points.limits import Derivative, widened
 from flatgrad.ad.python import as_written
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.transforms import subclasses
+from flatgrad.ad.transforms.checkpointing import checkpointed_call
 from flatgrad.ad.transforms.fallback import Fallback
 from flatgrad.ad.transforms.special_points import SpecialPoints
-from flatgrad.ad.transforms.stretches import checkpointed_call
 from flatgrad.ad.transforms.subclasses import by_value
 from flatgrad.ad.transforms.transformed import picklable
 
@@ -43,7 +43,7 @@ class Differentiated:
     ) -> None:
         self.f, self.has_aux = f, has_aux
         self.ties: SpecialPoints | None = SpecialPoints(f)  # None when re-evaluating at a nearby point
-        self.held: FlatFunction | None = None  # a recording of the function, for evaluations at nearby points
+        self.recording: FlatFunction | None = None  # a recording of the function, for evaluations at nearby points
         self.classes = tuple(primals) if subclasses.are_in(primals) else None  # ndarray subclasses to restore
         primals = primals if self.classes is None else subclasses.as_numbers(self.classes)
         self.inputs = Flat(tuple(primals), is_differentiable)
@@ -80,7 +80,7 @@ class Differentiated:
 
     def watched(self, flat: FlatFunction | None = None) -> FlatFunction:
         """Wrap this function, or a recording of it, so that it detects ties when run under a derivative's trace."""
-        run = flat or self.held or self
+        run = flat or self.recording or self
         run = self.ties.watching(run, lambda: len(self.outputs.values)) if self.ties else run
 
         def with_floats(*values: Value) -> Values:
@@ -106,10 +106,10 @@ class Differentiated:
         assert self.ties
         return self.ties.corrected(lambda point: derive(self.at(point)), self.inputs.values, usual)
 
-    def hold(self) -> None:
+    def record_for_later(self) -> None:
         """At a tie, record the function now, because the pullback may be called after its closure has changed."""
         if self.ties and self.is_at_a_tie:
-            self.held = self.ties.held(lambda *point: self.at(point)(*point), self.inputs.values)
+            self.recording = self.ties.recorded_for_later(lambda *point: self.at(point)(*point), self.inputs.values)
 
     @property
     def is_at_a_tie(self) -> bool:
@@ -126,7 +126,7 @@ class Differentiated:
 
             def derive(near: Differentiated) -> Derivative:
                 outs, own = near.reverse()
-                return _pulled(near, outs, cotangents, own(_like(cotangents, outs)))
+                return _pulled(near, outs, cotangents, own(_cast_like(cotangents, outs)))
 
             return self.corrected(derive, _pulled(self, values, cotangents, parts))
 
@@ -144,19 +144,19 @@ class Differentiated:
             return Derivative(outs, list(map(or_zeros, select(own, flags), outs)))
 
         def derive(near: Differentiated) -> Derivative:
-            return pushed(*near.forward(_like(tangents, near.inputs.values)))
+            return pushed(*near.forward(_cast_like(tangents, near.inputs.values)))
 
         return values, spread(self.corrected(derive, pushed(values, dots)), flags)
 
 
-def _like(derivatives: Tangents, values: Values) -> Tangents:
+def _cast_like(derivatives: Tangents, values: Values) -> Tangents:
     """Cast derivatives to the dtypes of the values, which are double precision at a nearby point."""
     return [d if d is None else elementwise.converted(d, x.dtype) for d, x in zip(derivatives, values, strict=False)]
 
 
 def _pulled(function: Differentiated, outs: Values, cotangents: Cotangents, parts: Cotangents) -> Derivative:
     """Pair a pullback's result with the scalar whose gradient it is: the inner product of outputs and cotangents."""
-    pairs = [(y, g) for y, g in zip(outs, _like(cotangents, outs), strict=False) if g is not None]
+    pairs = [(y, g) for y, g in zip(outs, _cast_like(cotangents, outs), strict=False) if g is not None]
     value = sum((np.sum(elementwise.scale(g.conj(), y).real) for y, g in pairs), np.float16(0))
     return Derivative([value] * len(parts), list(map(or_zeros, parts, function.inputs.values)))  # type: ignore[list-item]
 
@@ -311,7 +311,7 @@ def vjp(fun: Callable[..., Tree], *primals: Tree, has_aux: bool = False) -> tupl
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: vjp got no floating-point or complex value to differentiate")
     values, flat_pullback = function.reverse()
-    function.hold()
+    function.record_for_later()
     value, aux = function.results(values)
 
     def pullback(cotangent: Tree) -> Tree:
@@ -354,14 +354,14 @@ def jvp(
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: jvp got no floating-point or complex value to differentiate")
     directions = function.inputs.conform(tuple(tangents), "tangents")
-    _require_still_integers(function.inputs, tuple(tangents))
+    _require_no_integer_tangents(function.inputs, tuple(tangents))
     values, dots = function.forward(directions)
     value, aux = function.results(values)
     tangent = function.outputs.derivative(dots)
     return (value, tangent, aux) if has_aux else (value, tangent)
 
 
-def _require_still_integers(inputs: Flat, tangents: Tree) -> None:
+def _require_no_integer_tangents(inputs: Flat, tangents: Tree) -> None:
     """The tangent of an integer would be dropped, so it must be None or zero."""
     found = inputs.structure.match(tangents, spread=lambda node: node is None)
     for position, (leaf, moves, tangent) in enumerate(zip(inputs.leaves, inputs.traced, found, strict=True)):

@@ -21,7 +21,7 @@ def is_final(error: BaseException) -> bool:
     return isinstance(error, MemoryError | Warning | FinalError)
 
 
-def as_refusal(error: BaseException) -> TraceError:
+def as_trace_error(error: BaseException) -> TraceError:
     """Convert a tracing failure to a TraceError that says why the function cannot be compiled."""
     if isinstance(error, TraceError):
         return error
@@ -37,22 +37,22 @@ def as_refusal(error: BaseException) -> TraceError:
 class Fallback:
     """Runs a function as plain Python and warns, or with ``strict`` raises.
 
-    ``way`` describes the slow path in the warning.
+    ``slow_path`` describes the slow path in the warning.
     """
 
-    def __init__(self, function: object, way: str, strict: bool) -> None:
-        self.name, self.way, self.strict = getattr(function, "__name__", "the function"), way, strict
+    def __init__(self, function: object, slow_path: str, strict: bool) -> None:
+        self.name, self.slow_path, self.strict = getattr(function, "__name__", "the function"), slow_path, strict
         self._has_warned = False
 
-    def warn(self, error: BaseException, way: str | None = None) -> None:
+    def warn(self, error: BaseException, slow_path: str | None = None) -> None:
         """Warn once per function, and not at all inside another function that has already fallen back."""
         if self.strict:
-            raise as_refusal(error)
+            raise as_trace_error(error)
         if not self._has_warned and state.tape_limit is None:
             frame, level, user = sys._getframe(), 1, user_frame()
             while frame is not user and frame.f_back:
                 frame, level = frame.f_back, level + 1
-            warnings.warn(f"{self.name} {way or self.way}: {as_refusal(error)}", FallbackWarning, level)
+            warnings.warn(f"{self.name} {slow_path or self.slow_path}: {as_trace_error(error)}", FallbackWarning, level)
             self._has_warned = True
 
     def run(self, python: Callable[[], T], error: BaseException, log: EffectLog) -> T:

@@ -32,7 +32,7 @@ P = ParamSpec("P")
 Blocks = list[list[Value]]  # by output, then by input
 
 
-def _sweep(linear: FlatFunction, sources: Values, split_complex: bool) -> Blocks:
+def _apply_to_basis(linear: FlatFunction, sources: Values, split_complex: bool) -> Blocks:
     """Apply a linear function to every unit vector of ``sources``. Gives a block per source and result, with the
     source's axes first. With ``split_complex``, a complex source's block is f(1) + i f(i)."""
     units = [
@@ -77,7 +77,7 @@ def _forward(function: Differentiated, flat: FlatFunction, holomorphic: bool) ->
         _require_defined(inputs, select(outs, flags), holomorphic)
         return list(map(or_zeros, select(dots, flags), select(outs, flags)))
 
-    columns = _sweep(push, inputs, not holomorphic)
+    columns = _apply_to_basis(push, inputs, not holomorphic)
     rows = zip(*columns, strict=True)
     return values, [
         [np.moveaxis(b, range(x.ndim), range(-x.ndim, 0)) for b, x in zip(row, inputs, strict=True)] for row in rows
@@ -89,7 +89,7 @@ def _reverse(
 ) -> Blocks:
     inputs, flags = function.inputs.values, _differentiable(function)
     _require_defined(inputs, select(values, flags), holomorphic)
-    blocks = _sweep(
+    blocks = _apply_to_basis(
         lambda *g: list(map(or_zeros, pullback(spread(g, flags)), inputs)), select(values, flags), not holomorphic
     )
     return [[b.conj() for b in row] for row in blocks] if holomorphic else blocks

@@ -59,7 +59,7 @@ def _cond(pred: object, true_fun: Body, false_fun: Body, *operands: Tree) -> Tre
     return true_fun(*by_value(operands)) if pred else false_fun(*by_value(operands))
 
 
-def scan_in_turn(
+def sequential_scan(
     f: Body, init: Tree, xs: Tree = None, length: int | None = None, reverse: bool = False, checkpoint: object = None
 ) -> tuple[Tree, Tree]:
     inputs, count = flow.scanned(xs, length)
@@ -72,7 +72,7 @@ def scan_in_turn(
     for i in range(1, count):
         carry, y = f(carry, _row(rows, count - 1 - i if reverse else i))
         leaves = structure.match(y, "y")
-        for k in _places(len(columns)):
+        for k in _unrolled_range(len(columns)):
             columns[k].append(by_value(leaves[k]))
     stacks = list(map(np.array, columns))
     return carry, structure.unflatten([stack[::-1] for stack in stacks] if reverse else stacks)
@@ -86,18 +86,18 @@ def _row(xs: Tree, i: Any) -> Tree:
     return tree.map(lambda x: by_value(x[i]) if hasattr(x, "shape") else x, xs)
 
 
-def _places(count: int) -> Any:
+def _unrolled_range(count: int) -> Any:
     """``range(count)`` as an iterator, so that a loop over it is unrolled and not compiled."""
     return allocated(iter(range(count)))
 
 
-def _of_users(function: Function, in_turn: Callable[..., object], *names: str) -> Function:
+def _public(function: Function, sequential: Callable[..., object], *names: str) -> Function:
     places = [list(inspect.signature(function).parameters).index(name) for name in names]
 
     @functools.wraps(function, ("__name__", "__qualname__", "__doc__"))
     def call(*args: Any, **kwargs: Any) -> object:
         if subclasses.are_in((args, kwargs)):
-            return with_hooks(in_turn, *args, **kwargs)
+            return with_hooks(sequential, *args, **kwargs)
         given = [as_written(x) if place in places else x for place, x in enumerate(args)]
         named = {name: as_written(x) if name in names else x for name, x in kwargs.items()}
         if not state.traces or not (is_staged() or any(isinstance(x, Policy) for x in [*args, *kwargs.values()])):
@@ -107,7 +107,7 @@ def _of_users(function: Function, in_turn: Callable[..., object], *names: str) -
                 return function(*given, **named)
         except OuterEffect:
             pass
-        return with_hooks(in_turn, *args, **kwargs)
+        return with_hooks(sequential, *args, **kwargs)
 
     return cast(Function, subclasses.kept(call))
 
@@ -117,7 +117,7 @@ def objects_in(*trees: Tree) -> list[object]:
     return [leaf for leaf in tree.leaves(trees) if not is_numeric(leaf)]
 
 
-while_loop = _of_users(flow.while_loop, _while, "cond", "body")
-fori_loop = _of_users(flow.fori_loop, _fori, "body")
-scan = _of_users(flow.scan, scan_in_turn, "f")
-cond = _of_users(flow.cond, _cond, "true_fun", "false_fun")
+while_loop = _public(flow.while_loop, _while, "cond", "body")
+fori_loop = _public(flow.fori_loop, _fori, "body")
+scan = _public(flow.scan, sequential_scan, "f")
+cond = _public(flow.cond, _cond, "true_fun", "false_fun")

@@ -16,7 +16,7 @@ from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.effects import Guard, check, miss_of
 from flatgrad.ad.primitives.nans import Cause, NanWatch, has_nan, numbers_in
 
-_PATIENCE = 5.0  # the time limit, in seconds, on a search for a NaN that only improves an error message
+_SEARCH_SECONDS = 5.0  # the time limit, in seconds, on a search for a NaN that only improves an error message
 
 
 @contextlib.contextmanager
@@ -84,7 +84,7 @@ def _only_checks(graph: Graph) -> Graph:
     return Graph(graph.inputs, [node.with_graphs(_only_checks) for node in nodes], graph.outputs)
 
 
-def _can_repeat(graph: Graph) -> bool:
+def _can_replay(graph: Graph) -> bool:
     """Whether the graph can be replayed without its effects, which requires that no effect returns a value."""
     return not any(node.primitive.effect and node.outputs for node in graph.walk())
 
@@ -97,13 +97,13 @@ def _on_numpy(graph: Graph, values: Sequence[Value]) -> list[Value]:
 def run_watched(compiled: Any, values: Sequence[Value], watch: NanWatch) -> list[Value]:
     """Run ``compiled(*values)`` under ``debug.nans``. After a NaN, replay the graph on NumPy to find its line."""
     graph, captured = compiled.closure
-    if not _can_repeat(graph) and not any(isinstance(x, Tracer) for x in [*captured, *values]):
+    if not _can_replay(graph) and not any(isinstance(x, Tracer) for x in [*captured, *values]):
         watch.release(outputs := _on_numpy(graph, [*captured, *values]))
         return [np.array(x) for x in outputs]
     kept = [np.array(concrete(with_weak(x, False))) for x in values]  # copies, since donated inputs may be overwritten
 
     def search() -> None:
-        if _can_repeat(graph):
+        if _can_replay(graph):
             watch.release(_on_numpy(_only_checks(graph), [*captured, *kept]))
 
     try:
@@ -113,8 +113,8 @@ def run_watched(compiled: Any, values: Sequence[Value], watch: NanWatch) -> list
             search()
         raise
     with np.errstate(all="ignore"):
-        is_spoilt = any(map(has_nan, outputs))
-    if is_spoilt:
+        found_nan = any(map(has_nan, outputs))
+    if found_nan:
         search()
     return outputs
 
@@ -129,9 +129,9 @@ def origin_of_non_finite(trace: Callable[[], tuple[Closure, Sequence[Value]]]) -
         try:
             with watch.calling_back():
                 closure, values = trace()
-            if not _can_repeat(closure.graph):
+            if not _can_replay(closure.graph):
                 return None
-            watch.give_up_after(_PATIENCE)
+            watch.give_up_after(_SEARCH_SECONDS)
             outputs = _on_numpy(_only_checks(closure.graph), [*closure.captured, *values])
         except FloatingPointError:  # a NaN has stopped a solver
             return watch.latest

@@ -31,7 +31,7 @@ from flatgrad.ad.primitives.control.calls import Call
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.effects import host_call
 
-_made = weakref.WeakKeyDictionary[Graph, dict[Hashable, Any]]()  # a cache of what is derived from each graph
+_cache = weakref.WeakKeyDictionary[Graph, dict[Hashable, Any]]()  # a cache of what is derived from each graph
 
 
 def _given(derivatives: Tangents) -> tuple[tuple[bool, ...], list[Value]]:
@@ -39,10 +39,10 @@ def _given(derivatives: Tangents) -> tuple[tuple[bool, ...], list[Value]]:
 
 
 def _reached(graph: Graph, flags: Flags, derivative: bool) -> list[bool]:
-    made, key = _made.setdefault(graph, {}), ("flows", tuple(flags), derivative)
-    if key not in made:
-        made[key] = flows(graph, flags, derivative)
-    return made[key]
+    cache, key = _cache.setdefault(graph, {}), ("flows", tuple(flags), derivative)
+    if key not in cache:
+        cache[key] = flows(graph, flags, derivative)
+    return cache[key]
 
 
 class CompiledCall(Call):
@@ -55,19 +55,19 @@ class CompiledCall(Call):
         (graph,) = graphs
         if state.nans:
             return graph(*args)
-        made = _made.setdefault(graph, {})
-        if "code" not in made:
+        cache = _cache.setdefault(graph, {})
+        if "code" not in cache:
             # A copy, or the entry would keep its weak key alive.
             clone = Graph(graph.inputs, graph.nodes, graph.outputs)
             plain = all(isinstance(atom.dtype, np.dtype) for atom in [*graph.inputs, *graph.outputs])
-            made["code"] = Compiled(Closure(clone, []), [False] * len(args), {}) if plain else clone
-        return [out if out.shape or type(out) is not np.ndarray else out[()] for out in made["code"](*args)]
+            cache["code"] = Compiled(Closure(clone, []), [False] * len(args), {}) if plain else clone
+        return [out if out.shape or type(out) is not np.ndarray else out[()] for out in cache["code"](*args)]
 
     def _derived(self, graph: Graph, key: Hashable, f: FlatFunction, args: Values) -> list[Value]:
-        made, types = _made.setdefault(graph, {}), tuple(map(type_of, args))
-        closure = made.get((key, types)) or stage(f, types)
+        cache, types = _cache.setdefault(graph, {}), tuple(map(type_of, args))
+        closure = cache.get((key, types)) or stage(f, types)
         if not any(isinstance(value, Tracer) for value in closure.captured):
-            made[key, types] = closure
+            cache[key, types] = closure
         return self(*closure.captured, *args, graphs=(closure.graph,))
 
     def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph]) -> JvpResults:
@@ -93,10 +93,10 @@ class CompiledCall(Call):
 
             return spread(self._derived(graph, ("vjp", tuple(active), seeded), again, [*args, *given]), active)
 
-        made = _made.setdefault(graph, {})
-        if "in rule" not in made:
-            made["in rule"] = None if (inner := within_rule(graph)) is graph else inner
-        return self(*args, graphs=(made["in rule"] or graph,)), pullback, _reached(graph, active, True)
+        cache = _cache.setdefault(graph, {})
+        if "in rule" not in cache:
+            cache["in rule"] = None if (inner := within_rule(graph)) is graph else inner
+        return self(*args, graphs=(cache["in rule"] or graph,)), pullback, _reached(graph, active, True)
 
     def batch(self, args: Values, batched: Flags, graphs: tuple[Graph]) -> NestedBatchResults:
         (graph,) = graphs

@@ -57,7 +57,7 @@ def reduced(function: object, recipe: Recipe) -> str | tuple[object, ...]:
 
 
 @functools.lru_cache(64)
-def _shelf(key: Hashable) -> dict[None, Callable[..., object]]:
+def _cache_slot(key: Hashable) -> dict[None, Callable[..., object]]:
     """A cache slot for the function that a recipe creates. Only the most recent recipes keep theirs."""
     return {}
 
@@ -72,7 +72,7 @@ def _remade(_: None, recipe: Recipe) -> Callable[..., object]:
     is_plain = all(type(x) in (int, str, bool, tuple, type(None)) for x in [*options, *recipe.keywords.values()])
     if not is_plain or not (_is_importable(subject) or "_is_shared" in getattr(subject, "__dict__", ())):
         return recipe()
-    shelf = _shelf((recipe.func, subject, repr(options), repr(recipe.keywords)))
-    made = shelf.get(None) or shelf.setdefault(None, recipe())
+    slot = _cache_slot((recipe.func, subject, repr(options), repr(recipe.keywords)))
+    made = slot.get(None) or slot.setdefault(None, recipe())
     vars(made)["_is_shared"] = True
     return made

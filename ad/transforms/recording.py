@@ -50,7 +50,7 @@ class _ShapeAndFlags(Location):
         return self.get() == held
 
 
-def _places(x: object) -> Iterable[Location]:
+def _locations_of(x: object) -> Iterable[Location]:
     return [_ShapeAndFlags(x, "its layout"), *members(x)] if is_subclass(x) else locations(x)
 
 
@@ -78,7 +78,7 @@ class JitRecording:
         self.home = self.reads.home()
         writes, outer = self.writes, self.reads.inputs
         self.enter = self.checker(wanted := [*writes.environment, *(text for text, _, _ in outer)])
-        self.enter_quickly = self.reads.checker(self._parameters, wanted, is_watched=True)
+        self.enter_if_unchanged = self.reads.checker(self._parameters, wanted, is_watched=True)
         self.leave = writes.script.function(["e", "o", "a"], [*writes.script.lines, f"return {as_tuple(self.leaves)}"])
         self.found = [*map(self.reads.values.__getitem__, writes.environment), *(value for _, value, _ in outer)]
 
@@ -142,7 +142,9 @@ class JitRecording:
         """For each argument, the containers that unflattening has rebuilt, each with a snapshot of its contents."""
         built = {key: _containers(x) for key, x in arguments.items() if x is not self.call.given[key]}
         return {
-            key: [(x, [(slot, slot.get()) for slot in _places(x)]) for x in some if self.reads.source_of(x) is None]
+            key: [
+                (x, [(slot, slot.get()) for slot in _locations_of(x)]) for x in some if self.reads.source_of(x) is None
+            ]
             for key, some in built.items()
         }
 

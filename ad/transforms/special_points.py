@@ -36,11 +36,11 @@ from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.transforms.fallback import FAILURES
 
 Derive = Callable[[Values], Derivative]
-_MOST = counter(2**24)  # the iteration limit for a loop at a nearby point
-_NAMED = 3  # source lines named in an error message
+_MAX_ITERATIONS = counter(2**24)  # the iteration limit for a loop at a nearby point
+_MAX_NAMED_LINES = 3  # source lines named in an error message
 
 
-class _Aside(Trace):
+class _PlaceholderTrace(Trace):
     """A placeholder trace, because a region can only be recorded inside some transform."""
 
     name, concrete = "a derivative", False
@@ -75,7 +75,7 @@ class SpecialPoints:
 
     @property
     def where(self) -> str:
-        others = "".join(f" or {line}" for line in list(dict.fromkeys(map(str, self.lines)))[1:_NAMED])
+        others = "".join(f" or {line}" for line in list(dict.fromkeys(map(str, self.lines)))[1:_MAX_NAMED_LINES])
         return f"{self.lines[0]}{others}"
 
     def refusal(self, cause: object) -> TraceError:
@@ -94,7 +94,7 @@ class SpecialPoints:
         """The marker for this tie among the lines of a miss. ``backward`` keeps it distinct from a branch or a loop."""
         return self.lines[0]._replace(backward=True)
 
-    def held(self, f: FlatFunction, point: Values) -> FlatFunction:
+    def recorded_for_later(self, f: FlatFunction, point: Values) -> FlatFunction:
         """Record ``f`` now for use at nearby points, because a pullback may be called after its closure has changed."""
         try:
             recording = self._recorded(f, list(map(widened, point))) if self._wants_limit() else f
@@ -107,8 +107,8 @@ class SpecialPoints:
         """Return the derivative at ``point``: ``usual``, or at a moving tie the limit of ``derive`` at nearby
         points."""
         assert self.moves is not None
-        if state.stage is None and all(map(_has_numbers, [self.moves, *point, *usual.values, *usual.parts])):
-            return limit_at(functools.partial(self._undone, derive), point, usual, self.where)
+        if state.stage is None and all(map(_is_concrete, [self.moves, *point, *usual.values, *usual.parts])):
+            return limit_at(functools.partial(self._without_side_effects, derive), point, usual, self.where)
         cause = "this code was compiled for other points"
         if self._wants_limit():
             try:
@@ -119,7 +119,7 @@ class SpecialPoints:
         require(~self.moves, Guard(lambda batch_index: refusal, Miss((self._line,))))
         return usual.parts
 
-    def _undone(self, derive: Derive, point: Values) -> Derivative:
+    def _without_side_effects(self, derive: Derive, point: Values) -> Derivative:
         transaction, outer = Transaction([self.root]), Trace()
         try:
             with self.changes.rewound(), without_output(), transaction.open(), _at_most(100 * self.slots + 10_000):
@@ -136,7 +136,7 @@ class SpecialPoints:
 
     def _recorded(self, f: FlatFunction, point: Values) -> Closure:
         """Record ``f`` from the state that the first run saw, dropping all its effects except checks."""
-        with self.changes.rewound(), _Aside():
+        with self.changes.rewound(), _PlaceholderTrace():
             ledger.begin()
             region = Region(None)
             region.runs_once = True
@@ -188,9 +188,11 @@ def _bounded(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         is_free = node.primitive is loop and type(node.inputs[0]) is not Var and node.inputs[0] == UNBOUNDED
-        nodes.append(node.with_graphs(_bounded)._replace(inputs=[_MOST, *node.inputs[1:]] if is_free else node.inputs))
+        nodes.append(
+            node.with_graphs(_bounded)._replace(inputs=[_MAX_ITERATIONS, *node.inputs[1:]] if is_free else node.inputs)
+        )
         if is_free:
-            nodes.append(Node(TABLE["less"], [node.outputs[0], _MOST], {}, [has_ended := Var(type_of(TRUE))]))
+            nodes.append(Node(TABLE["less"], [node.outputs[0], _MAX_ITERATIONS], {}, [has_ended := Var(type_of(TRUE))]))
             nodes.append(Node(check, [has_ended], {"error": _endless, "batch_axes": 0}, []))
     return Graph(graph.inputs, nodes, graph.outputs)
 
@@ -199,8 +201,8 @@ def _refuse(cause: str, *args: Value) -> NoReturn:
     raise TraceError(cause)
 
 
-def _has_numbers(x: Value) -> bool:
-    return not isinstance(x, Tracer) or (x.owner.concrete and (type(x) is Resident or _has_numbers(x.lower())))
+def _is_concrete(x: Value) -> bool:
+    return not isinstance(x, Tracer) or (x.owner.concrete and (type(x) is Resident or _is_concrete(x.lower())))
 
 
 def _compiled(graph: Graph) -> Compiled:

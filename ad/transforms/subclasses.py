@@ -62,7 +62,7 @@ class InstanceNode:
         self.parts, self.layout = parts, layout
 
 
-def _is_no_setting(x: object, instance: np.ndarray) -> bool:
+def _is_traced_attribute(x: object, instance: np.ndarray) -> bool:
     """Whether an attribute is traced. Flags and counts stay static, as ``np.ma.nomask`` must."""
     return not isinstance(x, int | np.bool_)
 
@@ -71,7 +71,7 @@ def _numbers(x: np.ndarray) -> Any:
     return read(plain) if is_awake(plain := plain_view(x)) else plain
 
 
-def _node(x: Any, is_part: IsPart = _is_no_setting) -> InstanceNode:
+def _node(x: Any, is_part: IsPart = _is_traced_attribute) -> InstanceNode:
     attributes = instances.attributes_of(x)
     attributes = exposed(attributes, keeps_subclasses=True) if state.traces else attributes
     fixed = {name: own for name, own in attributes.items() if not is_part(own, x)}

@@ -50,7 +50,7 @@ def _named_parts(roots: Sequence[object]) -> Iterator[Any]:
                     todo += [type(x), *(own for name, own in vars(x).items() if name in names)]
 
 
-def _places(x: Any) -> Iterator[Location]:
+def _locations_of(x: Any) -> Iterator[Location]:
     if type(x) is TracedArray:
         yield ArrayContents(x.storage)
     for slot in locations(x):
@@ -63,7 +63,7 @@ def _places(x: Any) -> Iterator[Location]:
 
 
 def _numbers_in(roots: Sequence[object]) -> Held:
-    held = ((slot, slot.get()) for x in _named_parts(roots) for slot in _places(x))
+    held = ((slot, slot.get()) for x in _named_parts(roots) for slot in _locations_of(x))
     return [(slot, x) for slot, x in held if type(slot) is ArrayContents or is_numeric(x)]
 
 

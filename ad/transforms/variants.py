@@ -26,20 +26,20 @@ from flatgrad.ad.python import Transaction, is_from_tracing, paths
 from flatgrad.ad.python.guards.history import Inputs, Retrace, TraceHistory
 from flatgrad.ad.scipy.sparse.dynamic import Binding, PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
-from flatgrad.ad.transforms.exclusion import lock_of
 from flatgrad.ad.transforms.fallback import FAILURES, is_final
+from flatgrad.ad.transforms.fast_path import ties
+from flatgrad.ad.transforms.locks import lock_of
 from flatgrad.ad.transforms.modes import run_watched
 from flatgrad.ad.transforms.nested import NestedTrace
 from flatgrad.ad.transforms.recording import ChangesItsArgument, JitRecording
-from flatgrad.ad.transforms.shortcut import ties
 
-MOST_PATHS = 16  # further control-flow paths traced per argument signature
-# The first FRUGAL_PATHS paths record at most BUDGET nested branches, and specialise on the rest..
-FRUGAL_PATHS, BUDGET = 4, 1000
-MOST_VARIANTS = 24  # variants kept per argument signature
-MOST_RETRACES = 6  # per call; each leaves more branches and loops to Python
-MOST_RESTARTS = 12  # per call; each knows more about the outer state that the function uses
-MOST_WASTED = 8  # consecutive traces used only once, after which the function runs uncompiled for a while
+MAX_PATHS = 16  # further control-flow paths traced per argument signature
+# The first BUDGETED_PATHS paths record at most BUDGET nested branches, and specialise on the rest..
+BUDGETED_PATHS, BUDGET = 4, 1000
+MAX_VARIANTS = 24  # variants kept per argument signature
+MAX_RETRACES = 6  # per call; each leaves more branches and loops to Python
+MAX_RESTARTS = 12  # per call; each knows more about the outer state that the function uses
+MAX_WASTED = 8  # consecutive traces used only once, after which the function runs uncompiled for a while
 GRACE = 1.0  # seconds subtracted from the back-off after a failed trace, so that a quick one is retried at once
 
 
@@ -59,7 +59,7 @@ class Variant:
             recording.run(self.plans)
         closure, writes = self.plans.close(recording.closure), recording.writes
         self.enter, self.leave, self.structure = recording.enter, recording.leave, recording.structure
-        self.watch, self.enter_quickly = reads.watch, recording.enter_quickly
+        self.watch, self.enter_if_unchanged = reads.watch, recording.enter_if_unchanged
         self.script, self.leaves = writes.script, recording.leaves  # the source code of ``leave``
         self.ports, self.objects = recording.ports, len(writes.environment)
         self.checks, self.compared, self.has_writes, self.draws = (
@@ -74,13 +74,13 @@ class Variant:
         self.layouts = call.layouts() if state.layout_uses > layout_uses else None
         asked = any(tie.consulted for tie in recording.inputs.ties.values())
         self.ties = ties(call.arrays()) if asked else None
-        self.shortcuts: dict[tree.Structure, Callable[..., object]] = {}  # those in use, by argument structure
+        self.fast_paths: dict[tree.Structure, Callable[..., object]] = {}  # those in use, by argument structure
         self.home, self.has_copies = recording.home, writes.has_copies
         self.is_single_use = reads.is_single_use
         if reads.is_nested:
             self.is_single_use |= asked or any(map(is_traced, closure.captured)) or count_decisions() > decisions
             self.compiled: Any = NestedTrace(closure)
-            self.is_nested, self.is_quick, self.reruns = True, False, self.has_writes
+            self.is_nested, self.allows_fast_path, self.reruns = True, False, self.has_writes
         else:
             self._compile(recording, closure)
 
@@ -103,27 +103,29 @@ class Variant:
         if not (effects or self.is_guarded or any(type(value) is Resident for value in values)):
             donations |= recording.writes.overwrites
         # The fast path keeps no effect log, so it cannot serve a variant whose effects a second attempt might repeat.
-        self.is_quick = not ((self.is_guarded or self.reruns) and effects - {check}) and not any(self.layouts or ())
+        self.allows_fast_path = not ((self.is_guarded or self.reruns) and effects - {check}) and not any(
+            self.layouts or ()
+        )
         weak = [*inputs.weak, *(flag for _, _, flag in outer), *[False] * len(self.plans.indices)]
         self.compiled = compile_for(values, closure, weak, donations)
 
-    def values(self, call: JitArguments, fit: "Match") -> list[Value]:
-        leaves = [*call.arrays(), *fit.found[self.objects :], *fit.binding.indices]
+    def values(self, call: JitArguments, match: "Match") -> list[Value]:
+        leaves = [*call.arrays(), *match.found[self.objects :], *match.binding.indices]
         return [x if not self.is_nested and (type(x) is np.ndarray or is_cupy(x)) else to_value(x) for x in leaves]
 
-    def run(self, call: JitArguments, fit: "Match") -> Any:
+    def run(self, call: JitArguments, match: "Match") -> Any:
         if self.home is None or self.is_single_use or threading.active_count() == 1:
-            return self._run(call, fit)
+            return self._run(call, match)
         with lock_of(self.home if type(self.home) is int else id(call.roots()[int(self.home[1:])])):  # type: ignore[index]
             if type(found := self.enter(call.arrays(), *call.roots())) is int:
                 raise _CHANGED(())
-            return self._run(call, fit._replace(found=found))
+            return self._run(call, match._replace(found=found))
 
-    def _run(self, call: JitArguments, fit: "Match") -> Any:
-        values = self.values(call, fit)
+    def _run(self, call: JitArguments, match: "Match") -> Any:
+        values = self.values(call, match)
         is_watched = state.nans and not self.is_nested
         outputs = run_watched(self.compiled, values, state.nans) if is_watched else self.compiled(*values)
-        return fit.binding.structure.unflatten(self.leave(fit.found, outputs, call.arrays()))
+        return match.binding.structure.unflatten(self.leave(match.found, outputs, call.arrays()))
 
 
 class Match(NamedTuple):
@@ -154,7 +156,7 @@ class Untraceable(Exception):
 
     error: BaseException
     check: Callable[..., Any] | None = None
-    is_of_a_trace: bool = False  # whether a trace has just been attempted
+    after_trace: bool = False  # whether a trace has just been attempted
 
 
 def trace(
@@ -183,7 +185,7 @@ def trace(
         except Retrace as error:
             if type(error) is ChangesItsArgument:
                 raise
-            if (restarts := restarts + 1) > MOST_RESTARTS:
+            if (restarts := restarts + 1) > MAX_RESTARTS:
                 unsettled = TraceError("the outer state that it reads and writes changes with every trace")
                 raise Untraceable(unsettled, None, True) from None
         except FAILURES as error:
@@ -195,7 +197,7 @@ def trace(
             is_long = isinstance(error, paths.PathTooLongError)
             is_general &= not stage.guards or is_long
             pinned, retraces = stage.pinned | (more := stage.to_pin()), retraces + 1
-            if more and not is_long and retraces < MOST_RETRACES and not state.traces:
+            if more and not is_long and retraces < MAX_RETRACES and not state.traces:
                 continue
             if recording.reads.needed is Inputs.NONE:
                 is_general &= is_from_tracing(error) and not recording.reads.is_single_use
@@ -215,9 +217,9 @@ class Variants:
         self.wasted = 0
         self.failure: TraceError | None = None  # the error of the last trace, if that call fell back
         self.failures = 0  # consecutive failures of that kind
-        self.patience = 0.0  # seconds of uncompiled running left before the next trace is attempted
+        self.back_off_seconds = 0.0  # seconds of uncompiled running left before the next trace is attempted
 
-    def fitting(self, call: JitArguments, tried: Iterable[Variant] = ()) -> Iterator[Match]:
+    def matching(self, call: JitArguments, tried: Iterable[Variant] = ()) -> Iterator[Match]:
         arrays, roots = call.arrays(), call.roots()
         for variant in [own for own in self.found if own not in tried]:
             fits = variant.ties in (None, ties(arrays)) and variant.layouts in (None, call.layouts())
@@ -230,7 +232,7 @@ class Variants:
 
     @property
     def budget(self) -> float:
-        return BUDGET if self.paths < FRUGAL_PATHS else math.inf
+        return BUDGET if self.paths < BUDGETED_PATHS else math.inf
 
     def refuses(self, call: JitArguments) -> bool:
         check = self.refusal.check if self.refusal else None
@@ -238,27 +240,27 @@ class Variants:
 
     def keep(self, variant: Variant) -> None:
         if not variant.is_single_use:
-            self.found = [variant, *(own for own in self.found if own is not variant)][:MOST_VARIANTS]
+            self.found = [variant, *(own for own in self.found if own is not variant)][:MAX_VARIANTS]
 
-    def give_way(self, error: TraceError, seconds: float) -> None:
+    def back_off(self, error: TraceError, seconds: float) -> None:
         """Back off after a trace that failed after ``seconds``, on a path that no guard can recognise.
 
         The function runs uncompiled for several times that long, so that retries are a small share of the total time.
         """
         self.failure, self.failures = error, self.failures + 1
-        self.patience = seconds * 2 ** min(self.failures + 1, 10) - GRACE
+        self.back_off_seconds = seconds * 2 ** min(self.failures + 1, 10) - GRACE
 
     def require_worth_tracing(self, is_first: bool) -> None:
-        if self.failure and self.patience > 0:
+        if self.failure and self.back_off_seconds > 0:
             raise Untraceable(self.failure)
-        if is_first and self.wasted >= MOST_WASTED and self.patience > 0:
+        if is_first and self.wasted >= MAX_WASTED and self.back_off_seconds > 0:
             where = self.changing or "it"
             raise Untraceable(TraceError(f"{where} reads something that changes on every call and cannot be an input"))
 
-    def charge(self, start: float) -> None:
+    def note_new_trace(self, start: float) -> None:
         """Record a trace that began at ``start`` and has served its first call.
 
         It counts as wasted until it is reused.
         """
         self.wasted, self.failure, self.failures = self.wasted + 1, None, 0
-        self.patience = (time.perf_counter() - start) * 2 ** min(max(self.wasted - MOST_WASTED + 2, 0), 10)
+        self.back_off_seconds = (time.perf_counter() - start) * 2 ** min(max(self.wasted - MAX_WASTED + 2, 0), 10)

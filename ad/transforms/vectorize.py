@@ -25,7 +25,7 @@ from flatgrad.ad.python.memory.views import is_subclass
 from flatgrad.ad.transforms import subclasses
 from flatgrad.ad.transforms.compiled import Jitted
 from flatgrad.ad.transforms.fallback import FAILURES, Fallback, is_final
-from flatgrad.ad.transforms.loops import objects_in, scan_in_turn, with_hooks
+from flatgrad.ad.transforms.loops import objects_in, sequential_scan, with_hooks
 from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
@@ -122,12 +122,12 @@ def _run(fun: Callable[..., Tree], shared: Tree, _: None, rows: list[Tree]) -> t
     return None, subclasses.as_stackable(as_written(fun, keeps_subclasses=True)(*args, **kwargs))
 
 
-def _in_turn(fun: Callable[..., Tree], shared: Tree, size: int, stacks: list[Tree]) -> Tree:
+def _sequentially(fun: Callable[..., Tree], shared: Tree, size: int, stacks: list[Tree]) -> Tree:
     """Run a function with side effects on one batch element at a time.
 
     In ``shared``, ``...`` marks each mapped leaf.
     """
-    return with_hooks(scan_in_turn, functools.partial(_run, fun, shared), None, stacks, size)[1]
+    return with_hooks(sequential_scan, functools.partial(_run, fun, shared), None, stacks, size)[1]
 
 
 @picklable
@@ -164,8 +164,8 @@ def vmap(
     """
 
     fallback = Fallback(fun, "runs once for each element of the batch, and so much more slowly", strict=False)
-    in_turn = Jitted(_in_turn, (0, 1, 2), (), ())
-    in_turn._fallback = fallback
+    sequential = Jitted(_sequentially, (0, 1, 2), (), ())
+    sequential._fallback = fallback
 
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tree:
@@ -214,7 +214,7 @@ def vmap(
             shared = inputs.structure.unflatten(
                 ... if flag else x for x, flag in zip(inputs.leaves, inputs.traced, strict=True)
             )
-            result = (_in_turn if is_staged() else in_turn)(own_fun, shared, size, list(map(to_user, stacks)))
+            result = (_sequentially if is_staged() else sequential)(own_fun, shared, size, list(map(to_user, stacks)))
             outputs[:] = [Flat(subclasses.as_stackable(result))]
             values, batched = outputs[0].values, [True] * len(outputs[0].values)
         elif failure:

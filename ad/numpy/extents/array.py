@@ -1,4 +1,4 @@
-"""The array of run-time length: a strided view, with one Line per axis, of an ordinary array or a lazy formula."""
+"""The array of run-time length: a strided view, with one Dim per axis, of an ordinary array or a lazy formula."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ from flatgrad.ad.primitives.indexing import as_index
 # The implementations, keyed by NumPy's function, or by name for ufuncs and subscripts. The other modules of this
 # package fill it.
 TABLE: dict[object, Callable[..., Any]] = {}
-_LONGEST_FORMULA = 200  # operations per element, beyond which the array is materialised
+_MAX_FORMULA_NODES = 200  # operations per element, beyond which the array is materialised
 _METHODS = "sum prod mean var std max min any all argmax argmin cumsum dot clip nonzero ravel swapaxes round"
 
 SourceIndex = Sequence[Integer | slice]
@@ -75,7 +75,7 @@ def _part(value: Value, index: SourceIndex) -> Value:
     return Selection(value.shape, tuple(index), checked=True).get(value)
 
 
-class Line(NamedTuple):
+class Dim(NamedTuple):
     """One axis of a view. Its element k is at ``start + step * k`` on an axis of the source, or on none."""
 
     axis: int | None
@@ -91,7 +91,7 @@ class Line(NamedTuple):
 class RunTimeArray(NDArrayOperatorsMixin):
     """What a transformed function sees in place of an array whose shape is traced.
 
-    ``fixed`` gives the index on each source axis that no Line covers: a number, or a function of the run-time indices.
+    ``fixed`` gives the index on each source axis that no Dim covers: a number, or a function of the run-time indices.
     """
 
     _wraps_arrays = True
@@ -99,9 +99,9 @@ class RunTimeArray(NDArrayOperatorsMixin):
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(
-        self, source: TracedArray | Formula, lines: Iterable[Line], fixed: dict[int, Integer | Element] | None = None
+        self, source: TracedArray | Formula, dims: Iterable[Dim], fixed: dict[int, Integer | Element] | None = None
     ) -> None:
-        self.source, self.lines, self.fixed = source, tuple(lines), fixed or {}
+        self.source, self.dims, self.fixed = source, tuple(dims), fixed or {}
 
     @classmethod
     def of(cls, x: object, lengths: Sequence[Integer] | None = None) -> "RunTimeArray":
@@ -110,11 +110,11 @@ class RunTimeArray(NDArrayOperatorsMixin):
             return x
         source = x if isinstance(x, TracedArray | Formula) else TracedArray(to_value(x))
         lengths = lengths or (source.lengths if isinstance(source, Formula) else source.shape)
-        return cls(source, [Line(axis, 0, 1, n) for axis, n in enumerate(lengths)])
+        return cls(source, [Dim(axis, 0, 1, n) for axis, n in enumerate(lengths)])
 
     @property
     def lengths(self) -> list[Integer]:
-        return [line.length for line in self.lines]
+        return [dim.length for dim in self.dims]
 
     @property
     def moving(self) -> list[Integer]:
@@ -141,17 +141,17 @@ class RunTimeArray(NDArrayOperatorsMixin):
         """The index into the source of the element at these run-time indices."""
         found: dict[int, Integer | slice] = {a: at(*indices) if callable(at) else at for a, at in self.fixed.items()}
         remaining = iter(indices)
-        for line in self.lines:
-            k = next(remaining) if is_traced(line.length) else None
-            if line.axis is not None and k is not None:
-                found[line.axis] = line.at(k)
-            elif line.axis is not None:
-                found[line.axis] = as_index((range(line.start, line.at(line.length), line.step) or range(0),))[0]
+        for dim in self.dims:
+            k = next(remaining) if is_traced(dim.length) else None
+            if dim.axis is not None and k is not None:
+                found[dim.axis] = dim.at(k)
+            elif dim.axis is not None:
+                found[dim.axis] = as_index((range(dim.start, dim.at(dim.length), dim.step) or range(0),))[0]
         return [found[axis] for axis in range(len(found))]
 
     def static_order(self) -> Shape:
         """The permutation from the source's order of the static axes to this view's."""
-        axes = [line.axis for line in self.lines if line.axis is not None and not is_traced(line.length)]
+        axes = [dim.axis for dim in self.dims if dim.axis is not None and not is_traced(dim.length)]
         return tuple(sorted(axes).index(axis) for axis in axes)
 
     def frozen(self) -> Element:
@@ -163,8 +163,8 @@ class RunTimeArray(NDArrayOperatorsMixin):
             return lambda *indices: np.zeros(shape, self.dtype)[()]
         return lambda *indices: reshaped(transposed(read(self.locate(indices)), order), shape)  # type: ignore[arg-type]
 
-    def with_lines(self, lines: Iterable[Line]) -> "RunTimeArray":
-        return RunTimeArray(self.source, lines, self.fixed)
+    def with_dims(self, dims: Iterable[Dim]) -> "RunTimeArray":
+        return RunTimeArray(self.source, dims, self.fixed)
 
     def pinned(self, axis: int, size: int) -> "RunTimeArray":
         """Make a run-time axis static, with a run-time check that its length is ``size`` or 1."""
@@ -182,28 +182,28 @@ class RunTimeArray(NDArrayOperatorsMixin):
 
     def aligned(self, lengths: Sequence[Integer]) -> Element:
         """The element function of the array broadcast to these lengths. Static axes of length 1 are not expanded."""
-        array = self.with_lines([Line(None, 0, 1, 1)] * (len(lengths) - self.ndim) + list(self.lines))
+        array = self.with_dims([Dim(None, 0, 1, 1)] * (len(lengths) - self.ndim) + list(self.dims))
         for axis, wanted in enumerate(lengths):
             if is_traced(array.lengths[axis]) and not is_traced(wanted):
                 array = array.pinned(axis, int(wanted))
-        lines, fixed, limits = [], dict(array.fixed), []
-        for line, wanted in zip(array.lines, lengths, strict=True):
+        dims, fixed, limits = [], dict(array.fixed), []
+        for dim, wanted in zip(array.dims, lengths, strict=True):
             if is_traced(wanted):
-                is_one = not is_traced(line.length) and line.length == 1
-                agrees = is_one or same(line.length, wanted)
+                is_one = not is_traced(dim.length) and dim.length == 1
+                agrees = is_one or same(dim.length, wanted)
                 if not agrees:
-                    require_equal(line.length, wanted, or_one=True)
-                if is_one and line.axis is not None:
-                    fixed[line.axis] = line.start
-                limits.append(line.length if is_traced(line.length) and not agrees else None)
-                line = line._replace(axis=None if is_one else line.axis, length=wanted)
-            lines.append(line)
-        element = RunTimeArray(array.source, lines, fixed).frozen()
+                    require_equal(dim.length, wanted, or_one=True)
+                if is_one and dim.axis is not None:
+                    fixed[dim.axis] = dim.start
+                limits.append(dim.length if is_traced(dim.length) and not agrees else None)
+                dim = dim._replace(axis=None if is_one else dim.axis, length=wanted)
+            dims.append(dim)
+        element = RunTimeArray(array.source, dims, fixed).frozen()
         return lambda *at: element(*[k if n is None else least(k, n - 1) for k, n in zip(at, limits, strict=True)])
 
     def leading_part_of(self) -> Value | None:
         """The underlying buffer, if this array is a prefix of it along every axis, and otherwise None."""
-        is_start = all(type(line.start) is int and line[:3] == (axis, 0, 1) for axis, line in enumerate(self.lines))
+        is_start = all(type(dim.start) is int and dim[:3] == (axis, 0, 1) for axis, dim in enumerate(self.dims))
         return self.memory.value if is_start and self.memory is not None and not self.fixed else None
 
     def padded(self, sizes: Shape) -> Value:
@@ -233,7 +233,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
 
     @property
     def ndim(self) -> int:
-        return len(self.lines)
+        return len(self.dims)
 
     @property
     def shape(self) -> tuple[int | Array, ...]:
@@ -323,6 +323,6 @@ def computed(lengths: Sequence[Integer], element: Element, operands: Sequence[Ru
         return to_user(element(), writable=True)
     closure = stage(lambda *at: [element(*map(counter_of, at, moving))], [INDEX] * len(moving))
     formula = Formula(lengths, closure, frozenset().union(*(operand.reads for operand in operands)))
-    if (keep or len(closure.graph.nodes) > _LONGEST_FORMULA) and all(map(has_bound, moving)):
+    if (keep or len(closure.graph.nodes) > _MAX_FORMULA_NODES) and all(map(has_bound, moving)):
         formula.stored()
     return RunTimeArray.of(formula)

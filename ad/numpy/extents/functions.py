@@ -13,7 +13,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import AxisLike, DTypeLike, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
-from flatgrad.ad.numpy.extents.array import TABLE, Line, RunTimeArray, computed, unsupported
+from flatgrad.ad.numpy.extents.array import TABLE, Dim, RunTimeArray, computed, unsupported
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, count_of, has_bound, is_traced, require_equal, sweep
 from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.extents.subscripts import assign, nonzero
@@ -192,7 +192,7 @@ def cumsum(a: Either, axis: int | None = None) -> Either:
 
 def _has_long_rows(matrix: RunTimeArray) -> bool:
     """Whether the rows are stored along the last axis and have a run-time length, with a bound of at least 16."""
-    memory, (down, along) = matrix.memory, matrix.lines
+    memory, (down, along) = matrix.memory, matrix.dims
     is_stored = memory is not None and down.axis is not None and along.axis == memory.ndim - 1
     return is_stored and is_traced(along.length) and has_bound(along.length) and bound(along.length) >= 16
 
@@ -201,9 +201,7 @@ def _weighted_rows(vector: RunTimeArray, matrix: RunTimeArray) -> RunTimeArray:
     """``vector @ matrix``, whose lengths have been checked."""
     (count, width), dtype = matrix.lengths, np.result_type(vector.dtype, matrix.dtype)
     traced = count + 0 * width  # make the count traced, so that each element is a scalar
-    weight, element = (
-        a.with_lines([a.lines[0]._replace(length=traced), *a.lines[1:]]).frozen() for a in (vector, matrix)
-    )
+    weight, element = (a.with_dims([a.dims[0]._replace(length=traced), *a.dims[1:]]).frozen() for a in (vector, matrix))
     total = sweep([count, width]).weighted_rows(
         lambda i: converted(weight(i), dtype), lambda i, j: converted(element(i, j), dtype), bound(width), dtype
     )
@@ -220,7 +218,7 @@ def matmul(a: Either, b: Either) -> Either:
     if not same(left, right):
         require_equal(left, right)
         if is_traced(left) and is_traced(right):
-            b = b.with_lines([ln._replace(length=left) if k == inner else ln for k, ln in enumerate(b.lines)])
+            b = b.with_dims([dim._replace(length=left) if k == inner else dim for k, dim in enumerate(b.dims)])
     for vector, matrix in ((a, b), (b, transpose(a))):
         if vector.ndim == 1 and matrix.ndim == 2 and _has_long_rows(matrix):
             return _weighted_rows(vector, matrix)
@@ -239,21 +237,21 @@ def dot(a: Either, b: Either) -> Either:
 
 @_for(np.transpose)
 def transpose(a: RunTimeArray, axes: Sequence[int] | None = None) -> RunTimeArray:
-    return a.with_lines(a.lines[::-1] if axes is None else [a.lines[k] for k in normalize_axis_tuple(axes, a.ndim)])
+    return a.with_dims(a.dims[::-1] if axes is None else [a.dims[k] for k in normalize_axis_tuple(axes, a.ndim)])
 
 
 @_for(np.swapaxes)
 def swapaxes(a: RunTimeArray, axis1: int, axis2: int) -> RunTimeArray:
-    lines = list(a.lines)
-    lines[axis1], lines[axis2] = lines[axis2], lines[axis1]
-    return a.with_lines(lines)
+    dims = list(a.dims)
+    dims[axis1], dims[axis2] = dims[axis2], dims[axis1]
+    return a.with_dims(dims)
 
 
 @_for(np.flip)
 def flip(m: RunTimeArray, axis: AxisLike = None) -> RunTimeArray:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
-    flipped = [Line(line.axis, line.at(line.length - 1), -line.step, line.length) for line in m.lines]
-    return m.with_lines(flipped[k] if k in axes else line for k, line in enumerate(m.lines))
+    flipped = [Dim(dim.axis, dim.at(dim.length - 1), -dim.step, dim.length) for dim in m.dims]
+    return m.with_dims(flipped[k] if k in axes else dim for k, dim in enumerate(m.dims))
 
 
 @_for(np.diff)
@@ -303,7 +301,7 @@ def _joined(first: Either, second: Either, axis: int) -> Either:
             longer = scatter(buffer, rows, as_value(split) + np.arange(len(rows)), axes=(axis,), add=False)
             return RunTimeArray.of(TracedArray(longer), lengths)
     parts = [
-        p.with_lines(ln._replace(length=total) if k == axis else ln for k, ln in enumerate(p.lines)) for p in (a, b)
+        p.with_dims(dim._replace(length=total) if k == axis else dim for k, dim in enumerate(p.dims)) for p in (a, b)
     ]
     left, right = (part.frozen() for part in parts)
 
@@ -330,8 +328,8 @@ def arange(start: Integer, stop: Integer, step: int, dtype: DTypeLike | None = N
     span = fact_of(stop).minus(fact_of(start))
     if not span.terms:
         return (to_user(as_value(start)) + np.arange(0, span.offset, step)).astype(dtype or int)
-    line = Line(None, start, step, count_of(start, stop, step))
-    return computed([line.length], lambda k: converted(as_value(line.at(k)), np.dtype(dtype or int)), [])
+    dim = Dim(None, start, step, count_of(start, stop, step))
+    return computed([dim.length], lambda k: converted(as_value(dim.at(k)), np.dtype(dtype or int)), [])
 
 
 def _like(number: int) -> Callable[..., Either]:

@@ -15,9 +15,9 @@ from flatgrad.ad.primitives.effects import Guard, Miss, in_batch, require
 from flatgrad.ad.primitives.elementwise import where
 
 Element = Callable[..., Value]  # maps one index per run-time axis to the subarray over the static axes
-_SMALLEST = 64  # the least capacity for a length with no known bound
-_GUESS = 256
-_BOUNDLESS = 2**30
+_MIN_CAPACITY = 64  # the least capacity for a length with no known bound
+_GUESSED_CAPACITY = 256
+_UNBOUNDED = 2**30
 
 
 def is_traced(length: Integer) -> TypeGuard[Value]:
@@ -35,9 +35,9 @@ def bound(length: Integer) -> int:
     guesses a capacity under a guard, and if that fails Python runs the loop or branch.
     """
     high = fact_of(length).high
-    if high >= _BOUNDLESS and isinstance(length, Tracer):
-        digits = np.ceil(np.log2(np.maximum(as_value(length), _SMALLEST))).astype(np.int64)
-        if (found := state.traces[0].specialise(digits)) is not None and 2 ** int(found) < _BOUNDLESS:
+    if high >= _UNBOUNDED and isinstance(length, Tracer):
+        digits = np.ceil(np.log2(np.maximum(as_value(length), _MIN_CAPACITY))).astype(np.int64)
+        if (found := state.traces[0].specialise(digits)) is not None and 2 ** int(found) < _UNBOUNDED:
             return 2 ** int(found)
         error = refuse(
             "needs a buffer for an array whose length is traced and has no bound. Take it as a slice of an array of "
@@ -47,15 +47,15 @@ def bound(length: Integer) -> int:
             raise error
         state.refusal = None
         lines = tuple(own.line for own in state.traces if own.line and own.level <= length.owner.level)
-        require(as_value(length) <= _GUESS, Guard(lambda batch_index: error, Miss(lines)))
+        require(as_value(length) <= _GUESSED_CAPACITY, Guard(lambda batch_index: error, Miss(lines)))
         if length.owner is state.stage:  # so the guard comes before every further use
-            length.fact = fact_of(length)._replace(high=_GUESS)
-        return _GUESS
+            length.fact = fact_of(length)._replace(high=_GUESSED_CAPACITY)
+        return _GUESSED_CAPACITY
     return max(int(high), 0)
 
 
 def has_bound(length: Integer) -> bool:
-    return fact_of(length).high < _BOUNDLESS
+    return fact_of(length).high < _UNBOUNDED
 
 
 def counter_of(i: Value, length: Integer) -> Value:

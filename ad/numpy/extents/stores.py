@@ -20,7 +20,7 @@ from flatgrad.ad.primitives.elementwise import converted
 
 def _places(target: RunTimeArray, whole: Shape, *indices: Value) -> Values:
     """For each scalar in the subarray at these run-time indices, its index along every axis of the source."""
-    shape, static = target.element_type.shape, [line.axis for line in target.lines if not is_traced(line.length)]
+    shape, static = target.element_type.shape, [dim.axis for dim in target.dims if not is_traced(dim.length)]
     places = [
         np.arange(whole[axis])[at].reshape([-1 if own == axis else 1 for own in static]) if type(at) is slice else at
         for axis, at in enumerate(target.locate(indices))

@@ -11,7 +11,7 @@ from flatgrad.ad.core import ArrayType, is_concrete, state, zeros
 from flatgrad.ad.core.errors import NeedsValueError, user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, Shape, Value, Values
-from flatgrad.ad.numpy.extents.array import TABLE, Line, RunTimeArray, computed, unsupported
+from flatgrad.ad.numpy.extents.array import TABLE, Dim, RunTimeArray, computed, unsupported
 from flatgrad.ad.numpy.extents.lengths import (
     Element,
     as_value,
@@ -43,7 +43,7 @@ def _is_mask(entry: Entry) -> bool:
     return getattr(entry, "dtype", None) == np.bool_
 
 
-def _moves(entry: Entry) -> bool:
+def _is_dynamic(entry: Entry) -> bool:
     if type(entry) is slice:
         return _is_traced(entry.start) or _is_traced(entry.stop)
     return type(entry) is RunTimeArray or (_is_traced(entry) and _is_mask(entry) and bool(entry.shape))
@@ -51,7 +51,7 @@ def _moves(entry: Entry) -> bool:
 
 def is_run_time(index: object) -> bool:
     """Whether what this index selects has a traced length, or starts at a traced position."""
-    return any(map(_moves, index)) if type(index) is tuple else _moves(index)
+    return any(map(_is_dynamic, index)) if type(index) is tuple else _is_dynamic(index)
 
 
 def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
@@ -64,17 +64,19 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
     array = RunTimeArray.of(mask)
     lengths = array.lengths
     sizes = [bound(n) for n in lengths]
-    room, source = math.prod(sizes), array.writable() if array.ndim > len(array.moving) else None
+    capacity, source = math.prod(sizes), array.writable() if array.ndim > len(array.moving) else None
     narrow = np.dtype(np.int32) if max(sizes, default=0) < 2**31 else INT64
     value = source.value if source is not None else None
     element: Element = (
-        array.frozen() if value is None else lambda *at: gather(value, *_spots(array, at), axes=_all(value))
+        array.frozen() if value is None else lambda *at: gather(value, *_source_indices(array, at), axes=_all(value))
     )
-    if not room:
+    if not capacity:
         return tuple(RunTimeArray.of(np.zeros(0, INT64)) for _ in sizes)
     whole = None if array.moving else converted(array.frozen()(), _BOOL)
-    count, *buffers = sweep(lengths, sizes).positions(lambda *at: converted(element(*at), _BOOL), whole, room, narrow)
-    count = with_fact(count, Fact.between(0, room))
+    count, *buffers = sweep(lengths, sizes).positions(
+        lambda *at: converted(element(*at), _BOOL), whole, capacity, narrow
+    )
+    count = with_fact(count, Fact.between(0, capacity))
 
     def positions(buffer: Value, size: int) -> RunTimeArray:
         fact = Fact.between(0, size - 1)
@@ -90,9 +92,9 @@ def _all(value: Value) -> Shape:
     return tuple(range(value.ndim))
 
 
-def _spots(array: RunTimeArray, indices: Values) -> Values:
+def _source_indices(array: RunTimeArray, indices: Values) -> Values:
     """Where in its source an element lies, given an index for every axis, the static ones too."""
-    found = dict(array.fixed) | {ln.axis: ln.at(k) for ln, k in zip(array.lines, indices, strict=True)}
+    found = dict(array.fixed) | {dim.axis: dim.at(k) for dim, k in zip(array.dims, indices, strict=True)}
     return [as_value(found[axis]) for axis in range(len(found) - (None in found))]  # type: ignore[arg-type]
 
 
@@ -126,61 +128,61 @@ def _entries(index: object, lengths: Sequence[Integer]) -> list[Entry]:
                 raise IndexError(f"a boolean index of length {found} does not match an axis of length {wanted}")
             if not same(found, wanted):
                 require_equal(found, wanted)
-        entries += nonzero(entry) if _moves(entry) else np.nonzero(entry)
+        entries += nonzero(entry) if _is_dynamic(entry) else np.nonzero(entry)
     return entries
 
 
 def _view(array: RunTimeArray, index: object) -> tuple[RunTimeArray, bool]:
     """What the index selects, and whether NumPy would give a view of it."""
     entries, safe = _entries(index, array.lengths), _has_only_masks(index)
-    lines: list[Line] = []
+    dims: list[Dim] = []
     fixed, tables, places = dict(array.fixed), [], []
-    remaining = enumerate(array.lines)
+    remaining = enumerate(array.dims)
     for place, entry in enumerate(entries):
         if entry is None:
-            lines.append(Line(None, 0, 1, 1))
+            dims.append(Dim(None, 0, 1, 1))
             continue
-        axis, line = next(remaining)
+        axis, dim = next(remaining)
         if type(entry) is slice:
-            start, step, length = sliced(entry, line.length)
-            start = line.at(start)
-            if not is_traced(length) and (traced := [n for n in (line.length, start) if is_traced(n)]):
+            start, step, length = sliced(entry, dim.length)
+            start = dim.at(start)
+            if not is_traced(length) and (traced := [n for n in (dim.length, start) if is_traced(n)]):
                 length = 0 * traced[0] + length
-            lines.append(Line(line.axis, start, line.step * step, length))
+            dims.append(Dim(dim.axis, start, dim.step * step, length))
             continue
-        places.append((place, len(lines)))
+        places.append((place, len(dims)))
         if getattr(entry, "ndim", 0):
-            tables.append((axis, line, RunTimeArray.of(entry)))
-        elif (at := line.at(position(integer(entry), line.length, axis))) is not None and line.axis is not None:
-            fixed[line.axis] = at
+            tables.append((axis, dim, RunTimeArray.of(entry)))
+        elif (at := dim.at(position(integer(entry), dim.length, axis))) is not None and dim.axis is not None:
+            fixed[dim.axis] = at
     if not tables:
-        return RunTimeArray(array.source, lines, fixed), True
+        return RunTimeArray(array.source, dims, fixed), True
     if any(table.ndim > 1 for *_, table in tables) or not any(table.moving for *_, table in tables):
         unsupported("takes an index array of fixed shape or of several axes together with")
     if any(table.dtype.kind not in "iu" for *_, table in tables):
         raise IndexError(f"{user_line()}: indices must be integers or booleans")
     length = next(table.moving[0] for *_, table in tables if table.moving)
     spot = places[0][1] if places[-1][0] - places[0][0] == len(places) - 1 else 0
-    which = sum(is_traced(line.length) for line in lines[:spot])
+    which = sum(is_traced(dim.length) for dim in dims[:spot])
 
-    def looked_up(axis: int, line: Line, element: Element) -> Element:
+    def looked_up(axis: int, dim: Dim, element: Element) -> Element:
         def at(*indices: Value) -> Value:
             found = integer(element(indices[which]))
-            return as_value(line.at(found if safe else position(found, line.length, axis)))
+            return as_value(dim.at(found if safe else position(found, dim.length, axis)))
 
         return at
 
-    fixed |= {ln.axis: looked_up(a, ln, table.aligned([length])) for a, ln, table in tables if ln.axis is not None}
-    return RunTimeArray(array.source, [*lines[:spot], Line(None, 0, 1, length), *lines[spot:]], fixed), False
+    fixed |= {dim.axis: looked_up(a, dim, table.aligned([length])) for a, dim, table in tables if dim.axis is not None}
+    return RunTimeArray(array.source, [*dims[:spot], Dim(None, 0, 1, length), *dims[spot:]], fixed), False
 
 
 def _ordinary(view: RunTimeArray) -> Array:
     """Convert a view that has no run-time axis left to an ordinary array."""
-    if view.memory is None and not view.lines:
+    if view.memory is None and not view.dims:
         return computed([], view.frozen(), [])
     index = tuple(TracedArray(i) if is_traced(i) else i for i in view.locate([]))  # type: ignore[arg-type]
     part = view.writable()[index]
-    return part.transpose(view.static_order()).reshape(view.element_type.shape) if view.lines else part
+    return part.transpose(view.static_order()).reshape(view.element_type.shape) if view.dims else part
 
 
 def _window(part: slice, length: int) -> tuple[Integer, int, int] | None:
@@ -217,7 +219,7 @@ def _through_windows(array: TracedArray, index: object) -> Array | None:
         return None
     entries = _entries(index, array.shape)
     on_axes = list(enumerate(entry for entry in entries if entry is not None))
-    windows = {axis: _window(entry, array.shape[axis]) for axis, entry in on_axes if _moves(entry)}
+    windows = {axis: _window(entry, array.shape[axis]) for axis, entry in on_axes if _is_dynamic(entry)}
     if None in windows.values():
         return None
     counts = tuple(window[2] for window in windows.values() if window)
@@ -243,7 +245,7 @@ def _through_windows(array: TracedArray, index: object) -> Array | None:
 
     hop = Hop(lambda whole: transposed(gather(whole, *indices, axes=axes), order), put)
     view = array.through(hop, shape, tuple(array.element_strides[axis] for axis in kept))
-    return view[tuple(slice(None) if _moves(e) else e for e in entries if e is None or type(e) is slice)]
+    return view[tuple(slice(None) if _is_dynamic(e) else e for e in entries if e is None or type(e) is slice)]
 
 
 def subscript(array: TracedArray | RunTimeArray, index: object) -> Any:
@@ -268,7 +270,7 @@ def assign(array: TracedArray | RunTimeArray, index: object, new: object) -> Non
             window[...] = _as_static(new, window.shape)
             return
         given = index if type(index) is tuple else (index,)
-        if type(new) is not RunTimeArray and all(type(e) is TracedArray or not _moves(e) for e in given):
+        if type(new) is not RunTimeArray and all(type(e) is TracedArray or not _is_dynamic(e) for e in given):
             with contextlib.suppress(NeedsValueError):  # a value broadcast over a mask needs only np.where
                 array[index] = new  # type: ignore[index, assignment]
                 return

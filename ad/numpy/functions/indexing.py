@@ -123,31 +123,31 @@ class Selection:
             self.picks[axis] = entry if self.checked else in_bounds(entry, self.source[axis], axis)
             self.region.append(range(self.source[axis]))
 
-    def _stages(self) -> list["_Cut | _Pick"]:
+    def _stages(self) -> list["_SliceStage | _GatherStage"]:
         """The slice and the gather to apply, in order.
 
         A scalar index goes first, so that a loop's accesses stay small.
         """
         if not self.picks:
-            return [_Cut(self.region)] if not _is_whole(self.region, self.source) else []
+            return [_SliceStage(self.region)] if not _is_whole(self.region, self.source) else []
         indices = [broadcasted(pick, self.picked) for pick in self.picks.values()]
         if not self.picked:
             fixed = {axis: np.asarray(part, np.int64)[()] for axis, part in enumerate(self.region) if type(part) is int}
             axes, indices = (*self.picks, *fixed), [*indices, *fixed.values()]
             rest = [axis for axis in range(len(self.source)) if axis not in axes]
             region, shape = [self.region[a] for a in rest], [self.source[a] for a in rest]
-            return [_Pick(axes, indices), *([] if _is_whole(region, shape) else [_Cut(region)])]
+            return [_GatherStage(axes, indices), *([] if _is_whole(region, shape) else [_SliceStage(region)])]
         kept = [axis for axis, part in enumerate(self.region) if type(part) is range]
-        pick = _Pick(tuple(kept.index(axis) for axis in self.picks), indices)
-        return [pick] if _is_whole(self.region, self.source) else [_Cut(self.region), pick]
+        pick = _GatherStage(tuple(kept.index(axis) for axis in self.picks), indices)
+        return [pick] if _is_whole(self.region, self.source) else [_SliceStage(self.region), pick]
 
     @property
-    def _is_void(self) -> bool:
+    def _indexes_empty_axis(self) -> bool:
         """Whether an advanced index applies to an empty axis. Its bounds check then fails, if execution reaches it."""
         return any(not self.source[axis] for axis in self.picks)
 
     def get(self, x: Value) -> Value:
-        if self._is_void:
+        if self._indexes_empty_axis:
             return zeros(ArrayType(self.shape, x.dtype))
         for stage in self._stages():
             x = stage.get(x)
@@ -158,7 +158,7 @@ class Selection:
     def put(self, x: Value, new: Value, inplace: bool, add: bool = False) -> Value:
         """``x`` with the selection replaced by ``new``, which has its shape, or with ``new`` added to it."""
         stages = self._stages()
-        if not new.size or self._is_void:
+        if not new.size or self._indexes_empty_axis:
             return x if inplace else x.copy()
         lengths = tuple(length for source, length, _ in self.axes if source is not None)
         new = reshaped(transposed(new, inverse(self.order)), (self.picked if self.picks else ()) + lengths)
@@ -196,7 +196,7 @@ def _check_mask(found: Shape, expected: Shape) -> None:
         raise IndexError(f"a boolean index of shape {found} does not match the indexed axes, of shape {expected}")
 
 
-class _Cut:
+class _SliceStage:
     def __init__(self, region: Sequence[int | range]) -> None:
         self.region: Region = tuple(region)
 
@@ -207,7 +207,7 @@ class _Cut:
         return update(x, new, region=self.region, add=add, inplace=inplace)
 
 
-class _Pick:
+class _GatherStage:
     def __init__(self, axes: Shape, indices: Sequence[Value]) -> None:
         self.axes, self.indices = axes, indices
 

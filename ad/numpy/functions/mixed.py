@@ -18,7 +18,7 @@ from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import NUMBERS
 
-_IN_THE_FIRSTS_DTYPE = {"full_like", "insert", "pad"}  # these cast their other arguments to the dtype of the first
+_CAST_TO_FIRST = {"full_like", "insert", "pad"}  # these cast their other arguments to the dtype of the first
 _INEXACT = {"mean", "average", "median", "std", "var", "linspace", "interp", "linalg.norm", "linalg.solve"}
 
 
@@ -29,14 +29,14 @@ class ShortFloat(float):
         return float(number)
 
 
-class Untrue:
+class PythonFalse:
     """A marker type: Python's False. Unlike True, it adds in the same way as NumPy's bool."""
 
     def __new__(cls, number: float) -> Any:
         return False
 
 
-SUPERTYPES: dict[type, type] = {ShortFloat: float, Untrue: bool}
+SUPERTYPES: dict[type, type] = {ShortFloat: float, PythonFalse: bool}
 
 
 def widened(types: Iterable[type]) -> frozenset[type]:
@@ -54,7 +54,7 @@ def narrow_types(x: object) -> frozenset[type]:
     """The types that ``x`` could have in Python, refined to the marker types where possible."""
     if type(x) is float:
         return frozenset({ShortFloat if not np.isfinite(x) or (abs(x) < 3e38 and float(np.float32(x)) == x) else float})
-    return (type(x) is TracedArray and x.storage.types) or frozenset({Untrue if x is False else held_type(x)})
+    return (type(x) is TracedArray and x.storage.types) or frozenset({PythonFalse if x is False else held_type(x)})
 
 
 def types_of(x: object) -> frozenset[type]:
@@ -132,7 +132,7 @@ def follow(name: str, args: Sequence[Any], result: Any) -> Any:
     ufunc = getattr(np, args[0] if name == "operator" else name, None)
     if isinstance(ufunc, np.ufunc) and ufunc.signature is None and len(given) - (name == "operator") == ufunc.nin:
         types = result_types(ufunc, operands) if len(operands) == ufunc.nin else frozenset()
-    elif name in _IN_THE_FIRSTS_DTYPE:
+    elif name in _CAST_TO_FIRST:
         if is_mixed(args[0]):
             raise refuse_mixed(first)
         return result

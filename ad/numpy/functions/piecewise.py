@@ -23,8 +23,20 @@ from flatgrad.ad.primitives.elementwise import Elementwise
 Piece = Callable[[Array], Array]
 _PROBES = (1009, 1013)  # unusual lengths, which identify the axis of the elements in a probe's graph
 # These primitives treat elements independently, provided that their results still have that axis.
-_APART = {"reshape", "transpose", "broadcast", "copy", "barrier", "concatenate", "matmul", "sum", "prod", "max", "min"}
-_APART |= {"argmax", "argmin"}
+_INDEPENDENT = {
+    "reshape",
+    "transpose",
+    "broadcast",
+    "copy",
+    "barrier",
+    "concatenate",
+    "matmul",
+    "sum",
+    "prod",
+    "max",
+    "min",
+}
+_INDEPENDENT |= {"argmax", "argmin"}
 
 
 @implements(np.piecewise, role="handles")
@@ -94,7 +106,7 @@ def _probed(piece: Piece, rows: Value) -> Closure | None:
             return None
         (out,), nodes = closure.graph.outputs, list(closure.graph.walk())
         is_aligned = count not in out.shape or (out.shape[0], len(out.shape)) == (count, rows.ndim)
-        if not is_aligned or not all(_is_apart(node, count) for node in nodes):
+        if not is_aligned or not all(_is_independent(node, count) for node in nodes):
             return None
         constants = [value for value in closure.captured if not isinstance(value, Tracer)]
         if any(count in value.shape and np.unique(value).size > 1 for value in constants):
@@ -111,7 +123,7 @@ def _constant(atom: Atom) -> Hashable:
     return None if type(atom) is Var else repr(atom)
 
 
-def _is_apart(node: Node, count: int) -> bool:
+def _is_independent(node: Node, count: int) -> bool:
     primitive, first = node.primitive, node.inputs[0].shape if node.inputs else ()
     if node.graphs or primitive.name == "check" or not any(count in atom.shape for atom in node.inputs):
         return True
@@ -121,4 +133,4 @@ def _is_apart(node: Node, count: int) -> bool:
         return all(part == range(n) for part, n in zip(node.params["region"], first, strict=True) if n == count)
     if primitive.name in ("gather", "searchsorted"):  # a look-up in a table that lacks that axis
         return count not in first
-    return isinstance(primitive, Elementwise) or primitive.name in _APART
+    return isinstance(primitive, Elementwise) or primitive.name in _INDEPENDENT

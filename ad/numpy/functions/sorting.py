@@ -136,7 +136,7 @@ def _require(ok: Value | np.bool_, message: str) -> None:
     require(ok, lambda batch_index: ValueError(message + in_batch(batch_index)))
 
 
-def _on_chord(x: Value, x0: Value, x1: Value, f0: Value, f1: Value, is_finite: bool) -> Value:
+def _interpolate(x: Value, x0: Value, x1: Value, f0: Value, f1: Value, is_finite: bool) -> Value:
     """Linear interpolation that is exact at the knots. Like NumPy, it uses the right knot if the left one gives NaN."""
     with np.errstate(invalid="ignore"):
         slope = np.where(np.isinf(f0) & (f0 == f1), 0, f1 - f0) / np.where(x1 == x0, 1, x1 - x0)
@@ -175,9 +175,9 @@ def interp(
     x0, x1, f0, f1 = (gather(v, i, axes=(0,)) for v in (xp, fp) for i in (np.maximum(upper - 1, 0), upper))
     is_finite = all(not isinstance(v, Tracer) and np.isfinite(v).all() for v in (xp, fp))
     if fp.dtype.kind == "c":
-        inside = make_complex(*(_on_chord(x, x0, x1, part(f0), part(f1), is_finite) for part in (np.real, np.imag)))
+        inside = make_complex(*(_interpolate(x, x0, x1, part(f0), part(f1), is_finite) for part in (np.real, np.imag)))
     else:
-        inside = _on_chord(x, x0, x1, f0, f1, is_finite)
+        inside = _interpolate(x, x0, x1, f0, f1, is_finite)
     below, above = (fp[i] if v is None else converted(asvalue(v), fp.dtype) for i, v in ((0, left), (-1, right)))
     is_below, is_above = (place if left is None else x) < xp[0], (place if right is None else x) > xp[-1]
     return np.where(is_below, below, np.where(is_above, above, np.where(np.isnan(x), np.nan, inside)))
@@ -209,7 +209,7 @@ _POSITIONS: dict[str, Any] = {
 }
 
 
-def _between(low: Value, high: Value, weight: Value) -> Value:
+def _lerp(low: Value, high: Value, weight: Value) -> Value:
     """Interpolate linearly: exact at both ends and between equal elements, and infinite next to an infinite one."""
     with np.errstate(invalid="ignore", over="ignore"):
         gap = high - low
@@ -236,7 +236,7 @@ def _order_statistic(a: Value, q: Value, axis: AxisLike, method: str, keepdims: 
     else:
         lower = np.minimum(lower, np.maximum(last - 1, 0))  # so that q = 1 has the last interval's slope
         low, high = (_picked(rows, broadcasted(i, (*stack, q.size))) for i in (lower, np.minimum(lower + 1, last)))
-        result = _between(low, high, converted(position - lower, a.dtype))
+        result = _lerp(low, high, converted(position - lower, a.dtype))
     if is_inexact(a.dtype) and not skip_nan:
         result = np.where(np.isnan(rows[..., -1:]), rows[..., -1:], result)
     return reshaped(np.moveaxis(result, -1, 0), q.shape + shape)

@@ -38,14 +38,14 @@ def _operand(ufunc: np.ufunc, array: ArrayLike, dtype: DTypeLike | None) -> Valu
     return as_dtype(array, ufunc.accumulate(np.ones(1, array.dtype), dtype=dtype).dtype)
 
 
-def _in_pairs(ufunc: np.ufunc, rows: Value) -> Value:
+def _pairwise(ufunc: np.ufunc, rows: Value) -> Value:
     while len(rows) > 1:
         half = len(rows) // 2
         rows = np.concatenate([ufunc(rows[:half], rows[half : 2 * half]), rows[2 * half :]])
     return rows[0]
 
 
-def _in_turn(ufunc: np.ufunc, rows: Value, keep: Value) -> Value:
+def _sequential(ufunc: np.ufunc, rows: Value, keep: Value) -> Value:
     """Accumulate over the rows sequentially, skipping the elements where ``keep`` is false."""
 
     def step(total: ArrayLike, row: Value) -> tuple[ArrayLike, Array]:
@@ -86,13 +86,13 @@ def reduce(
     rows, keep = as_rows(a), np.True_ if where is True else as_rows(truth(where))
     if start is not None:
         rows = np.concatenate([broadcasted(as_dtype(asvalue(start), a.dtype), (1, *shape)), rows])
-    result = _in_pairs(ufunc, rows) if _is_reorderable(ufunc) and where is True else _in_turn(ufunc, rows, keep)[-1]
+    result = _pairwise(ufunc, rows) if _is_reorderable(ufunc) and where is True else _sequential(ufunc, rows, keep)[-1]
     return keep_axes(result, a.shape, axes) if keepdims else result
 
 
 @implements("ufunc.accumulate")
 def accumulate(ufunc: np.ufunc, array: ArrayLike, axis: int = 0, dtype: DTypeLike | None = None) -> Value:
-    return np.moveaxis(_in_turn(ufunc, np.moveaxis(_operand(ufunc, array, dtype), axis, 0), asvalue(True)), 0, axis)
+    return np.moveaxis(_sequential(ufunc, np.moveaxis(_operand(ufunc, array, dtype), axis, 0), asvalue(True)), 0, axis)
 
 
 @implements("ufunc.reduceat")

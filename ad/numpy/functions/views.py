@@ -50,7 +50,7 @@ def rollaxis(a: Array, axis: int, start: int = 0) -> Array:
     return np.moveaxis(a, axis, start - (axis < start))
 
 
-def _own_array(a: ArrayLike) -> Value:
+def _as_array(a: ArrayLike) -> Value:
     """One argument as a handle or plain array, converting it only if it is neither."""
     if isinstance(a, ArrayMethods) or (isinstance(a, np.ndarray) and a.dtype != object):
         return a
@@ -61,7 +61,7 @@ def _at_least(*indices: tuple[EllipsisType | None, ...] | None) -> Callable[...,
     """``indices[rank]`` adds the axes that an array of that rank lacks."""
 
     def function(*arys: ArrayLike) -> Array | tuple[Array, ...]:
-        results = tuple(a[indices[a.ndim]] if a.ndim < len(indices) else a for a in map(_own_array, arys))
+        results = tuple(a[indices[a.ndim]] if a.ndim < len(indices) else a for a in map(_as_array, arys))
         return results[0] if len(results) == 1 else results
 
     return function
@@ -74,7 +74,7 @@ implements(np.atleast_3d, role="handles")(_at_least((None, None, None), (None, .
 
 @implements(np.broadcast_arrays, role="handles")
 def broadcast_arrays(*args: ArrayLike, subok: bool = False) -> tuple[Array, ...]:
-    arrays = [_own_array(a) for a in args]
+    arrays = [_as_array(a) for a in args]
     shape = np.broadcast_shapes(*(a.shape for a in arrays))
     return tuple(a if a.shape == shape else np.broadcast_to(a, shape) for a in arrays)
 
@@ -85,8 +85,7 @@ def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: 
         raise ValueError("Valid values for `indexing` are 'xy' and 'ij'.")
     axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     lines = [
-        _own_array(x).reshape([-1 if i == axis else 1 for i in range(len(xi))])
-        for x, axis in zip(xi, axes, strict=True)
+        _as_array(x).reshape([-1 if i == axis else 1 for i in range(len(xi))]) for x, axis in zip(xi, axes, strict=True)
     ]
     grids = tuple(lines) if sparse else broadcast_arrays(*lines)
     return tuple(grid.copy() for grid in grids) if copy else grids

@@ -10,7 +10,7 @@ import numpy as np
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.history import Origin, Source
 
-_DEEPEST = 12  # how many operations the analysis looks back
+_MAX_DEPTH = 12  # how many operations the analysis looks back
 _VIEWS = {"reshape", "transpose", "copy"}
 _ONE_OPERAND = {"reshape", "transpose", "broadcast", "copy", "slice", "gather", "cast", "stop_gradient", "real"}
 _KEEPS_INFINITY = _ONE_OPERAND | {"add", "subtract", "negative", "multiply", "divide", "sum", "where", "concatenate"}
@@ -82,7 +82,7 @@ class Facts:
         self, source: Source, through: set[str] = _VIEWS | {"slice", "multiply", "matmul", "negative"}
     ) -> Hashable:
         """The value number of the value of which this one is a scaled or rearranged copy."""
-        for _ in range(_DEEPEST):
+        for _ in range(_MAX_DEPTH):
             origin = self.origin(self.resolve(source))
             active = list(filter(self.is_active, origin.sources)) if origin and origin.primitive.name in through else []
             if len(active) != 1:
@@ -92,7 +92,7 @@ class Facts:
 
     def sign(self, source: Source) -> Sign:
         self._signs.clear()
-        return self._sign(self.resolve(source), _DEEPEST)
+        return self._sign(self.resolve(source), _MAX_DEPTH)
 
     def _sign(self, source: Source, depth: int) -> Sign:
         if (known := constant(source)) is not None:
@@ -143,7 +143,7 @@ class Facts:
         """Whether an operation that satisfies ``poles`` feeds this value through operations that preserve
         infinities."""
         level, seen = [source], set()
-        for _ in range(_DEEPEST):
+        for _ in range(_MAX_DEPTH):
             origins = [origin for own in level if (origin := self.origin(self.resolve(own)))]
             if any(map(poles, origins)):
                 return True

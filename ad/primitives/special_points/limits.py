@@ -188,7 +188,7 @@ class _Approach:
             setattr(self, name, np.where(outside, getattr(other, name), getattr(self, name)))
 
 
-class _Vicinity:
+class _Neighbourhood:
     """Evaluates the derivative around a point, with all its parts concatenated into one vector."""
 
     def __init__(self, derive: Callable[[Values], Derivative], point: Values, usual: Derivative) -> None:
@@ -262,7 +262,7 @@ def limit_at(derive: Callable[[Values], Derivative], point: Values, usual: Deriv
     is_nested = any(map(is_differentiated, [*usual.values, *usual.parts])) and not all(map(is_differentiated, point))
     try:
         with np.errstate(all="ignore"):
-            whole = _Vicinity(derive, point, usual).limit(is_nested, where)
+            whole = _Neighbourhood(derive, point, usual).limit(is_nested, where)
     except Endless:
         return list(usual.parts)
     edges = list(itertools.accumulate((x.size for x in usual.parts), initial=0))

@@ -56,7 +56,7 @@ def _product_tangent(a: Value, b: Value, of_a: Value, of_b: Value) -> Value:
     return np.where(are_zero, _movement(zero, zero, of_a, zero) + _movement(zero, zero, of_b, zero), usual)[()]
 
 
-def _in_one_step(function: Callable[..., Value], arity: int, **options: Any) -> e.Elementwise:
+def _as_primitive(function: Callable[..., Value], arity: int, **options: Any) -> e.Elementwise:
     """Make a helper a single primitive.
 
     Written in other primitives, it would make the probe several times the function's size.
@@ -65,8 +65,8 @@ def _in_one_step(function: Callable[..., Value], arity: int, **options: Any) -> 
     return e.Elementwise(function, name=name, cost=2, scalar="fc", fc=f"fg_{name}_{{t}}({operands})", **options)
 
 
-movement = _in_one_step(_movement, 4, result=_real)
-beyond_rounding, product_tangent = _in_one_step(_beyond_rounding, 2), _in_one_step(_product_tangent, 4)
+movement = _as_primitive(_movement, 4, result=_real)
+beyond_rounding, product_tangent = _as_primitive(_beyond_rounding, 2), _as_primitive(_product_tangent, 4)
 
 
 def _or_zero(tangents: Values, args: Values) -> list[Value]:

@@ -34,7 +34,7 @@ from flatgrad.ad.primitives.special_points.probe import TieProbe, is_opaque, ste
 
 # A threshold up to this counts as a test for 0. The limit is lower for a square, since nearby points must lie beyond
 # the threshold's root.
-NEXT_TO_NOTHING, _OF_A_SQUARE = 2e-5, 2e-7
+TINY_THRESHOLD, _TINY_THRESHOLD_OF_SQUARE = 2e-5, 2e-7
 # The operations in np.isclose, and how deep they nest.
 _COMPARING, _IN_ISCLOSE = {"cast", "broadcast", "copy", "subtract", "absolute"}, 4
 
@@ -68,11 +68,11 @@ def _is_threshold(position: int, watch: "TieWatch", operands: Sequence[Source]) 
     may_be_small = is_tolerance if limit is None else _is_small(limit).any()
     if not may_be_small or not Sign.UNKNOWN < (sign := watch.sign(operands[position])) < Sign.POSITIVE:
         return False
-    return limit is None or sign is not Sign.SQUARES or bool((limit <= _OF_A_SQUARE).any())
+    return limit is None or sign is not Sign.SQUARES or bool((limit <= _TINY_THRESHOLD_OF_SQUARE).any())
 
 
 def _is_small(limit: Value) -> Value:
-    return (limit >= 0) & (limit <= NEXT_TO_NOTHING)
+    return (limit >= 0) & (limit <= TINY_THRESHOLD)
 
 
 def _is_second_kink(larger: int | None, watch: "TieWatch", operands: Sequence[Source]) -> bool:

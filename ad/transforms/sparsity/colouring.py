@@ -52,7 +52,7 @@ def _greedy(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, ...]) -> np
     return np.array(colours, np.int64)
 
 
-def _full_rows(lengths: np.ndarray) -> np.ndarray:
+def _dense_rows(lengths: np.ndarray) -> np.ndarray:
     """Choose the dense rows, by minimising a cost of two products for each plus the length of the longest other row."""
     order = np.argsort(-lengths, kind="stable")
     costs = 2 * np.arange(len(order) + 1) + np.append(lengths[order], 0)
@@ -62,7 +62,7 @@ def _full_rows(lengths: np.ndarray) -> np.ndarray:
 @functools.lru_cache(8)
 def compression(pattern: Pattern) -> Compression:
     (m, n), (rows, columns) = pattern.shape, pattern.coords
-    full = _full_rows(np.bincount(rows, minlength=m))
+    full = _dense_rows(np.bincount(rows, minlength=m))
     rank = np.full(m, -1)
     rank[full] = np.arange(len(full))
     short = rank[rows] < 0

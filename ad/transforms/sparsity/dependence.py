@@ -28,37 +28,37 @@ from flatgrad.ad.transforms.sparsity.reach import Sets, Unions
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_MOST_ITERATIONS = 200_000  # loop iterations that are interpreted individually
+_MAX_ITERATIONS = 200_000  # loop iterations that are interpreted individually
 _PRODUCTS = (elementwise.multiply, elementwise.strong_multiply)
 
 
-class Known(NamedTuple):
+class AbstractValue(NamedTuple):
     """The abstract value: the inputs that each element depends on (``sets``), the value of a constant (``numbers``), or
     the entries of a tape (``items``). With none of these, the value is unknown but depends on no input."""
 
     sets: Sets | None = None
     numbers: np.ndarray | None = None
-    items: Sequence["Known"] | None = None
+    items: Sequence["AbstractValue"] | None = None
     support: np.ndarray | bool = True  # where it may be non-zero, after a constant mask
 
 
-UNKNOWN = Known()
+UNKNOWN = AbstractValue()
 
 
-def _sets(known: Known, like: Shaped) -> Sets:
+def _sets(known: AbstractValue, like: Shaped) -> Sets:
     return np.zeros(like.shape, np.int64) if known.sets is None else known.sets
 
 
-def _all_sets(values: Sequence[Known]) -> list[Sets]:
+def _all_sets(values: Sequence[AbstractValue]) -> list[Sets]:
     own = [known.sets for known in values if known.sets is not None]
     return own + [sets for known in values if known.items for sets in _all_sets(known.items)]
 
 
-def _nonzero(known: Known) -> np.ndarray | bool:
+def _nonzero(known: AbstractValue) -> np.ndarray | bool:
     return known.support if known.numbers is None else known.numbers != 0
 
 
-def _support(node: Node, args: Sequence[Known]) -> np.ndarray | bool:
+def _support(node: Node, args: Sequence[AbstractValue]) -> np.ndarray | bool:
     if node.primitive is elementwise.where:
         sides = list(map(_nonzero, args[1:]))
         return sides[0] | sides[1] if args[0].numbers is None else np.where(args[0].numbers, *sides)
@@ -67,11 +67,11 @@ def _support(node: Node, args: Sequence[Known]) -> np.ndarray | bool:
     return _nonzero(args[0]) & _nonzero(args[1]) if node.primitive in _PRODUCTS else True
 
 
-class _Reader:
+class _Interpreter:
     def __init__(self, unions: Unions) -> None:
         self.unions = unions
         self.iterations = 0
-        self.rules: dict[Primitive, Callable[[Node, Sequence[Known]], Sets | None]] = {
+        self.rules: dict[Primitive, Callable[[Node, Sequence[AbstractValue]], Sets | None]] = {
             reduce_sum: self._sum,
             concatenate: self._move,
             gather: self._gather,
@@ -85,24 +85,24 @@ class _Reader:
             sampled: self._sampled_product,
         }
 
-    def run(self, graph: Graph, args: Sequence[Known]) -> list[Known]:
+    def run(self, graph: Graph, args: Sequence[AbstractValue]) -> list[AbstractValue]:
         values = dict(zip(graph.inputs, args, strict=True))
         for node in graph.nodes:
-            operands = [values[a] if type(a) is Var else Known(numbers=a) for a in node.inputs]
+            operands = [values[a] if type(a) is Var else AbstractValue(numbers=a) for a in node.inputs]
             values.update(zip(node.outputs, self._apply(node, operands), strict=True))
-        return [values[a] if type(a) is Var else Known(numbers=a) for a in graph.outputs]
+        return [values[a] if type(a) is Var else AbstractValue(numbers=a) for a in graph.outputs]
 
-    def _apply(self, node: Node, args: Sequence[Known]) -> list[Known]:
+    def _apply(self, node: Node, args: Sequence[AbstractValue]) -> list[AbstractValue]:
         primitive = node.primitive
         if node.graphs:
             nested = {loop: self._loop, branch: self._branch, mapped: self._map}.get(primitive)  # type: ignore[call-overload]
             return nested(node, args) if nested else self.run(node.graphs[0], args)
         if primitive.multiple or not isinstance(node.outputs[0].dtype, np.dtype):
-            return self._all_on_all(node.outputs, args)
+            return self._dense(node.outputs, args)
         if all(a.numbers is not None for a in args):
             return [self._constant(node, args)]
         if not primitive.differentiable or all(a.sets is None for a in args):
-            return [Known(support=_support(node, args))]
+            return [AbstractValue(support=_support(node, args))]
         rule = self.rules.get(primitive)
         if primitive.view or primitive is barrier:
             rule = self._move
@@ -110,37 +110,41 @@ class _Reader:
             rule = self._elementwise
         sets = rule(node, args) if rule else None
         if sets is None:
-            return self._all_on_all(node.outputs, args)
+            return self._dense(node.outputs, args)
         shape = node.outputs[0].shape
-        return [Known(np.asarray(sets) if sets.shape == shape else np.broadcast_to(sets, shape))]
+        return [AbstractValue(np.asarray(sets) if sets.shape == shape else np.broadcast_to(sets, shape))]
 
-    def _constant(self, node: Node, args: Sequence[Known]) -> Known:
+    def _constant(self, node: Node, args: Sequence[AbstractValue]) -> AbstractValue:
         try:
-            return Known(numbers=node.primitive(*[a.numbers for a in args if a.numbers is not None], **node.params))
+            return AbstractValue(
+                numbers=node.primitive(*[a.numbers for a in args if a.numbers is not None], **node.params)
+            )
         except (IndexError, ValueError):  # on a path that a check or a branch rules out at run time
             return UNKNOWN
 
-    def _all_on_all(self, outputs: Sequence[Shaped], args: Sequence[Known]) -> list[Known]:
+    def _dense(self, outputs: Sequence[Shaped], args: Sequence[AbstractValue]) -> list[AbstractValue]:
         if not (arrays := _all_sets(args)):
             return [UNKNOWN] * len(outputs)
         whole = self.unions.everything(arrays)
-        return [Known(np.broadcast_to(whole, out.shape)) if is_inexact(out.dtype) else UNKNOWN for out in outputs]
+        return [
+            AbstractValue(np.broadcast_to(whole, out.shape)) if is_inexact(out.dtype) else UNKNOWN for out in outputs
+        ]
 
-    def _move(self, node: Node, args: Sequence[Known]) -> Sets:
+    def _move(self, node: Node, args: Sequence[AbstractValue]) -> Sets:
         return node.primitive.evaluate(*map(_sets, args, node.inputs), **node.params)
 
-    def _elementwise(self, node: Node, args: Sequence[Known]) -> Sets:
+    def _elementwise(self, node: Node, args: Sequence[AbstractValue]) -> Sets:
         if node.primitive is elementwise.where and args[0].numbers is not None:
             return np.where(args[0].numbers, *map(_sets, args[1:], node.inputs[1:]))
         first, *rest = [a.sets for a in args if a.sets is not None]
         for other in rest:
-            first = self.unions.either(first, other)
+            first = self.unions.union(first, other)
         return first * (_nonzero(args[0]) & _nonzero(args[1])) if node.primitive in _PRODUCTS else first
 
-    def _sum(self, node: Node, args: Sequence[Known]) -> Sets:
+    def _sum(self, node: Node, args: Sequence[AbstractValue]) -> Sets:
         return self.unions.along(_sets(args[0], node.inputs[0]), node.params["axes"]).reshape(node.outputs[0].shape)
 
-    def _gather(self, node: Node, args: Sequence[Known]) -> Sets:
+    def _gather(self, node: Node, args: Sequence[AbstractValue]) -> Sets:
         axes, sets = node.params["axes"], _sets(args[0], node.inputs[0])
         indices = [a.numbers if _within(a, sets.shape[axis]) else None for a, axis in zip(args[1:], axes, strict=True)]
         if loose := tuple(axis for axis, index in zip(axes, indices, strict=True) if index is None):
@@ -148,13 +152,13 @@ class _Reader:
         first = np.zeros(node.inputs[1].shape, np.int64)
         return gather.evaluate(sets, *[first if index is None else index for index in indices], axes=axes)
 
-    def _update(self, node: Node, args: Sequence[Known]) -> Sets:
+    def _update(self, node: Node, args: Sequence[AbstractValue]) -> Sets:
         old, new = map(_sets, args, node.inputs)
         if node.params["add"]:
-            new = self.unions.either(update.read(old, (), True, node.params["region"]), new)
+            new = self.unions.union(update.read(old, (), True, node.params["region"]), new)
         return update.evaluate(old, new, region=node.params["region"], add=False)
 
-    def _scatter(self, node: Node, args: Sequence[Known]) -> Sets:
+    def _scatter(self, node: Node, args: Sequence[AbstractValue]) -> Sets:
         (old, new), axes = map(_sets, args[:2], node.inputs), node.params["axes"]
         indices = [a.numbers if _within(a, old.shape[axis]) else None for a, axis in zip(args[2:], axes, strict=True)]
         if loose := [axis for axis, index in zip(axes, indices, strict=True) if index is None]:
@@ -162,7 +166,7 @@ class _Reader:
             first = np.zeros(node.inputs[2].shape, np.int64)
             places = [first if index is None else index for index in indices]
             self.unions.include(gather.evaluate(written, *places, axes=axes), new)
-            return self.unions.either(old, written)
+            return self.unions.union(old, written)
         known = [index for index in indices if index is not None]
         if not node.params["add"]:
             return scatter.evaluate(old, new, *known, axes=axes, add=False)
@@ -172,7 +176,7 @@ class _Reader:
         self.unions.include(sums, new)
         return result
 
-    def _rows_times(self, sets: Sets | None, other: Known, shape: tuple[int, ...]) -> Sets:
+    def _rows_times(self, sets: Sets | None, other: AbstractValue, shape: tuple[int, ...]) -> Sets:
         """The dependence sets of ``x @ other``, where ``x`` has these ``sets``."""
         if sets is None:
             return np.zeros(shape, np.int64)
@@ -183,17 +187,17 @@ class _Reader:
         self.unions.include(result.mT[*stack, column], sets.mT[*stack, inner])
         return result
 
-    def _matmul(self, node: Node, args: Sequence[Known]) -> Sets:
+    def _matmul(self, node: Node, args: Sequence[AbstractValue]) -> Sets:
         (a, b), (*stack, m, n) = args, node.outputs[0].shape
-        a_turned = Known(numbers=None if a.numbers is None else a.numbers.mT)
+        a_turned = AbstractValue(numbers=None if a.numbers is None else a.numbers.mT)
         right = self._rows_times(None if b.sets is None else b.sets.mT, a_turned, (*stack, n, m))
-        return self.unions.either(self._rows_times(a.sets, b, (*stack, m, n)), right.mT)
+        return self.unions.union(self._rows_times(a.sets, b, (*stack, m, n)), right.mT)
 
-    def _solve(self, node: Node, args: Sequence[Known]) -> Sets | None:
+    def _solve(self, node: Node, args: Sequence[AbstractValue]) -> Sets | None:
         sets = args[1].sets
         return None if sets is None or args[0].sets is not None else self.unions.along(sets, (sets.ndim - 2,))
 
-    def _convolution(self, node: Node, args: Sequence[Known]) -> Sets:
+    def _convolution(self, node: Node, args: Sequence[AbstractValue]) -> Sets:
         short, long = sorted(map(_sets, args, node.inputs), key=len)
         result = self.unions.new(node.outputs[0].shape)
         for shift, tap in enumerate(short):
@@ -203,7 +207,7 @@ class _Reader:
             self.unions.include(result[inside], tap)
         return result
 
-    def _sparse_product(self, node: Node, args: Sequence[Known]) -> Sets | None:
+    def _sparse_product(self, node: Node, args: Sequence[AbstractValue]) -> Sets | None:
         if (coordinates := _coordinates(*args[2:])) is None:
             return None
         target, source = coordinates[:: -1 if node.params["transpose"] else 1]
@@ -213,26 +217,26 @@ class _Reader:
         self.unions.include(result[target], data[:, None])
         return result
 
-    def _sampled_product(self, node: Node, args: Sequence[Known]) -> Sets | None:
+    def _sampled_product(self, node: Node, args: Sequence[AbstractValue]) -> Sets | None:
         if (coordinates := _coordinates(*args[2:])) is None:
             return None
         u, v = (self.unions.along(sets, (1,))[:, 0] for sets in map(_sets, args[:2], node.inputs))
-        return self.unions.either(u[coordinates[0]], v[coordinates[1]])
+        return self.unions.union(u[coordinates[0]], v[coordinates[1]])
 
-    def _one_of(self, a: Known, b: Known, like: Shaped) -> Known:
+    def _one_of(self, a: AbstractValue, b: AbstractValue, like: Shaped) -> AbstractValue:
         if a.items is not None or b.items is not None:
-            return self._all_on_all([like], [a, b])[0]
+            return self._dense([like], [a, b])[0]
         if a.sets is None and b.sets is None:
             return UNKNOWN
-        return Known(self.unions.either(_sets(a, like), _sets(b, like)))
+        return AbstractValue(self.unions.union(_sets(a, like), _sets(b, like)))
 
-    def _branch(self, node: Node, args: Sequence[Known]) -> list[Known]:
+    def _branch(self, node: Node, args: Sequence[AbstractValue]) -> list[AbstractValue]:
         if args[0].numbers is not None:
             return self.run(node.graphs[0 if args[0].numbers else 1], args[1:])
         first, second = (self.run(graph, args[1:]) for graph in node.graphs)
         return list(map(self._one_of, first, second, node.outputs))
 
-    def _map(self, node: Node, args: Sequence[Known]) -> list[Known]:
+    def _map(self, node: Node, args: Sequence[AbstractValue]) -> list[AbstractValue]:
         if not _all_sets(args) or not node.params["size"]:
             return [UNKNOWN] * len(node.outputs)
         count, (graph,) = node.params["constants"], node.graphs
@@ -245,29 +249,33 @@ class _Reader:
             for column, out in zip(zip(*batch_elements, strict=True), graph.outputs, strict=True)
         ]
 
-    def _stacked(self, batch_elements: Sequence[Known], like: Shaped) -> Known:
+    def _stacked(self, batch_elements: Sequence[AbstractValue], like: Shaped) -> AbstractValue:
         plain = [
             self._one_of(batch_element, UNKNOWN, like) if batch_element.items else batch_element
             for batch_element in batch_elements
         ]
-        return Known(np.stack([_sets(batch_element, like) for batch_element in plain])) if _all_sets(plain) else UNKNOWN
+        return (
+            AbstractValue(np.stack([_sets(batch_element, like) for batch_element in plain]))
+            if _all_sets(plain)
+            else UNKNOWN
+        )
 
-    def _element(self, tape: Known, i: int | None, like: Shaped) -> Known:
+    def _element(self, tape: AbstractValue, i: int | None, like: Shaped) -> AbstractValue:
         if tape.items is None or i is None:
-            return self._all_on_all([like], [tape])[0]
+            return self._dense([like], [tape])[0]
         return tape.items[i] if i < len(tape.items) else UNKNOWN
 
-    def _loop(self, node: Node, args: Sequence[Known]) -> list[Known]:
+    def _loop(self, node: Node, args: Sequence[AbstractValue]) -> list[AbstractValue]:
         (graph,), reverse = node.graphs, node.params["reverse"]
         sizes: Sizes = node.params["sizes"]
         limit, go, constants, carry, xs = sizes.operands(args)
         elements, rows = sizes.inputs(graph.inputs)[3], []
         for i in range(0 if limit.numbers is None else int(limit.numbers))[:: -1 if reverse else 1]:
-            if go.numbers is None or not go.numbers or self.iterations > _MOST_ITERATIONS:
+            if go.numbers is None or not go.numbers or self.iterations > _MAX_ITERATIONS:
                 break
             self.iterations += 1
             x = [self._element(tape, i, like) for tape, like in zip(xs, elements, strict=True)]
-            go, carry, row = sizes.results(self.run(graph, [*constants, Known(numbers=counter(i)), *carry, *x]))
+            go, carry, row = sizes.results(self.run(graph, [*constants, AbstractValue(numbers=counter(i)), *carry, *x]))
             rows.append(row)
         stopped = go.numbers is not None and not go.numbers
         if not stopped and (limit.numbers is None or len(rows) < limit.numbers):
@@ -275,18 +283,23 @@ class _Reader:
             carry, last = self._any_iterations(graph, sizes, constants, carry, x)
             columns = zip(*rows, last, strict=True)
             outputs = sizes.results(node.outputs)[2]
-            return [UNKNOWN, *carry, *(self._all_on_all([y], c)[0] for y, c in zip(outputs, columns, strict=True))]
+            return [UNKNOWN, *carry, *(self._dense([y], c)[0] for y, c in zip(outputs, columns, strict=True))]
         rows = rows[::-1] if reverse else rows
-        ys = [Known(items=[row[k] for row in rows]) for k in range(len(node.outputs) - 1 - len(carry))]
-        return [Known(numbers=counter(len(rows))), *carry, *ys]
+        ys = [AbstractValue(items=[row[k] for row in rows]) for k in range(len(node.outputs) - 1 - len(carry))]
+        return [AbstractValue(numbers=counter(len(rows))), *carry, *ys]
 
     def _any_iterations(
-        self, graph: Graph, sizes: Sizes, constants: list[Known], start: list[Known], x: list[Known]
-    ) -> tuple[list[Known], list[Known]]:
+        self,
+        graph: Graph,
+        sizes: Sizes,
+        constants: list[AbstractValue],
+        start: list[AbstractValue],
+        x: list[AbstractValue],
+    ) -> tuple[list[AbstractValue], list[AbstractValue]]:
         """Summarise a loop of unknown length: the carry as a fixed point of the body, and the outputs of any
         iteration."""
         variables = sizes.inputs(graph.inputs)[2]
-        carry = [Known(self.unions.new(v.shape)) if is_inexact(v.dtype) else UNKNOWN for v in variables]
+        carry = [AbstractValue(self.unions.new(v.shape)) if is_inexact(v.dtype) else UNKNOWN for v in variables]
         _, following, ys = sizes.results(self.run(graph, [*constants, UNKNOWN, *carry, *x]))
         for own, first, later in zip(carry, start, following, strict=True):
             if own.sets is not None:
@@ -295,28 +308,28 @@ class _Reader:
         return carry, ys
 
 
-def _within(index: Known, length: int) -> bool:
+def _within(index: AbstractValue, length: int) -> bool:
     return index.numbers is not None and bool(((index.numbers >= 0) & (index.numbers < length)).all())
 
 
-def _batch_element(stack: Known, i: int) -> Known:
+def _batch_element(stack: AbstractValue, i: int) -> AbstractValue:
     sets, numbers = (None if part is None else part[i, ...] for part in (stack.sets, stack.numbers))
-    return Known(sets, numbers)
+    return AbstractValue(sets, numbers)
 
 
-def _coordinates(indices: Known, indptr: Known) -> tuple[np.ndarray, np.ndarray] | None:
+def _coordinates(indices: AbstractValue, indptr: AbstractValue) -> tuple[np.ndarray, np.ndarray] | None:
     if indices.numbers is None or indptr.numbers is None:
         return None
     return np.repeat(np.arange(len(indptr.numbers) - 1), np.diff(indptr.numbers)), indices.numbers
 
 
-def _captured(value: Value) -> Known:
+def _captured(value: Value) -> AbstractValue:
     """The abstract value of a captured operand.
 
     The indices of a sparse argument of jit count as constants too, at the cost of one trace per pattern.
     """
     numbers = value.fixed() if hasattr(value, "fixed") else value
-    return Known(numbers=np.asarray(numbers)) if isinstance(numbers, np.ndarray | np.generic) else UNKNOWN
+    return AbstractValue(numbers=np.asarray(numbers)) if isinstance(numbers, np.ndarray | np.generic) else UNKNOWN
 
 
 def pattern_of_linear(closure: Closure, limit: float) -> "csr_array":
@@ -327,7 +340,7 @@ def pattern_of_linear(closure: Closure, limit: float) -> "csr_array":
     graph = closure.graph
     (n,), others = graph.inputs[-1].shape, len(graph.inputs) - len(closure.captured) - 1
     unions = Unions(n)
-    args = [*map(_captured, closure.captured), *[UNKNOWN] * others, Known(np.arange(1, n + 1))]
+    args = [*map(_captured, closure.captured), *[UNKNOWN] * others, AbstractValue(np.arange(1, n + 1))]
     with untraced(), np.errstate(all="ignore"):
-        result = _Reader(unions).run(graph, args)[0]
-    return unions.spelled_out(_sets(result, graph.outputs[0]), limit)
+        result = _Interpreter(unions).run(graph, args)[0]
+    return unions.to_matrix(_sets(result, graph.outputs[0]), limit)

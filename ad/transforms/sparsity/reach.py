@@ -38,7 +38,7 @@ class Unions:
         self._wholes.append(wholes[some])
         self._parts.append(parts[some])
 
-    def either(self, a: Sets, b: Sets) -> Sets:
+    def union(self, a: Sets, b: Sets) -> Sets:
         result = np.array(np.maximum(a, b))
         lesser = np.minimum(a, b)
         mixed = (lesser != 0) & (lesser != result)
@@ -61,7 +61,7 @@ class Unions:
             self.include(result, sets)
         return result
 
-    def spelled_out(self, sets: Sets, limit: float) -> "csr_array":
+    def to_matrix(self, sets: Sets, limit: float) -> "csr_array":
         """Enumerate the sets, as a boolean matrix with one row per set and one column per input."""
         from scipy.sparse import csr_array
 

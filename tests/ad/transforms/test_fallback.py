@@ -107,7 +107,7 @@ def test_explain_shows_why_nothing_is_compiled():
 
 
 def test_paths_that_keep_changing_end_in_one_warning(monkeypatch):
-    monkeypatch.setattr("flatgrad.ad.transforms.compiled.MOST_PATHS", 2)
+    monkeypatch.setattr("flatgrad.ad.transforms.compiled.MAX_PATHS", 2)
     points = [np.array([k / 4, 1.0]) for k in range(1, 7)]
     f, strict = fg.jit(of_a_key), fg.jit(of_a_key, strict=True)
     with uncompiled(f"{line_of(of_a_key, 1)}.*keep changing") as caught:

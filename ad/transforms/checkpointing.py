@@ -19,7 +19,7 @@ from flatgrad.ad.transforms.fallback import FAILURES, Fallback, is_final
 T = TypeVar("T")
 
 
-class _Stretch(Stage):
+class _CheckpointStage(Stage):
     """Records a checkpointed block.
 
     The block runs exactly once, so it may write to outer arrays, and every value that outlives it becomes an output of
@@ -39,7 +39,7 @@ class _Stretch(Stage):
         outer: Trace | None = self.parent
         return storage.stage is outer or (outer is not None and outer.admits(storage))
 
-    def left_behind(self, result: Sequence[object]) -> list[Value]:
+    def escaping_values(self, result: Sequence[object]) -> list[Value]:
         """The values that outlive the block: those in the arrays, tagged unions and lists of the result or of older
         objects."""
         own = local.now.ledger
@@ -54,8 +54,8 @@ class _Stretch(Stage):
         values += [x for _, rows in self.lists for x in _values_of(rows) if self.owns(x)]
         return [with_weak(value, False) for value in values]
 
-    def give_back(self, outputs: Sequence[Value], result: Sequence[object]) -> None:
-        """Replace the values that ``left_behind`` returned by the corresponding outputs of the checkpoint."""
+    def substitute(self, outputs: Sequence[Value], result: Sequence[object]) -> None:
+        """Replace the values that ``escaping_values`` returned by the corresponding outputs of the checkpoint."""
         values, weak = iter(outputs), {storage for storage in self.storages if is_weak(storage.value)}
         for storage, value in zip(self.storages, values, strict=False):
             storage.replace(with_weak(value, storage in weak and isinstance(value, Tracer)))
@@ -93,12 +93,12 @@ def checkpointed_call(function: Callable[[], T], roots: Sequence[object], fallba
 
 def _recorded(function: Callable[[], T]) -> T:
     ledger.begin()
-    stretch, result = _Stretch(), list[T]()
+    block, result = _CheckpointStage(), list[T]()
 
     def flat() -> list[Value]:
         ledger.begin()
         result.append(function())
-        return stretch.left_behind(result)
+        return block.escaping_values(result)
 
-    stretch.give_back(checkpointed.bind(stretch.record(flat, [])), result)
+    block.substitute(checkpointed.bind(block.record(flat, [])), result)
     return result[0]

@@ -16,7 +16,7 @@ from flatgrad.ad.python.guards.sources import same
 from flatgrad.ad.scipy.sparse.dynamic import Binding
 from flatgrad.ad.transforms import subclasses
 from flatgrad.ad.transforms.arguments import JitArguments
-from flatgrad.ad.transforms.exclusion import lock_of
+from flatgrad.ad.transforms.locks import lock_of
 
 MISS = object()
 _OUTPUT = re.compile(r"\bo\[(\d+)\]")
@@ -32,7 +32,7 @@ class _Writer(Script):
     def miss_if(self, condition: str) -> None:
         self.lines.append(f"if {condition}: return MISS")
 
-    def take_apart(self, node: str, structure: Structure) -> list[str]:
+    def unpack(self, node: str, structure: Structure) -> list[str]:
         """Emit code that checks a node against its structure, and return the variables that hold its leaves."""
         kind, meta, children = structure
         if kind is None:
@@ -53,13 +53,13 @@ class _Writer(Script):
         names = [self.variable() for _ in children]
         if parts:
             self.lines += [f"try: [{', '.join(names)}] = {parts}", "except ValueError: return MISS"]
-        return [leaf for name, child in zip(names, children, strict=True) for leaf in self.take_apart(name, child)]
+        return [leaf for name, child in zip(names, children, strict=True) for leaf in self.unpack(name, child)]
 
-    def put_together(self, structure: Structure, leaves: Iterator[str]) -> str:
+    def pack(self, structure: Structure, leaves: Iterator[str]) -> str:
         kind, meta, children = structure
         if kind is None:
             return next(leaves)
-        parts = [self.put_together(child, leaves) for child in children]
+        parts = [self.pack(child, leaves) for child in children]
         if kind is kind_of(dict):
             text = "{" + ", ".join(f"{self.constant(key)}: {part}" for key, part in zip(meta, parts, strict=True)) + "}"
         else:
@@ -72,11 +72,11 @@ class _Writer(Script):
 _PLAIN: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict, "None": type(None)}
 
 
-def shortcut(call: JitArguments, variant: Any, binding: Binding) -> Callable[..., object]:
+def make_fast_path(call: JitArguments, variant: Any, binding: Binding) -> Callable[..., object]:
     """Generate a function of ``(args, kwargs)`` that runs a variant, or returns MISS if the variant does not apply."""
     writer, compiled = _Writer("xq", MISS=MISS, kind_of=known_kind, ties=ties), variant.compiled
-    by_place, by_name = call.structure.children
-    names = writer.take_apart("args", by_place) + writer.take_apart("kwargs", by_name)
+    by_position, by_name = call.structure.children
+    names = writer.unpack("args", by_position) + writer.unpack("kwargs", by_name)
     for name, leaf, is_traced, is_root in zip(names, call.leaves, call.traced, call.is_root, strict=True):
         # A 0-d array is mutable, a scalar not.
         if is_traced and isinstance(leaf, np.generic | np.ndarray) and not leaf.shape:
@@ -91,8 +91,8 @@ def shortcut(call: JitArguments, variant: Any, binding: Binding) -> Callable[...
     if variant.ties is not None:
         writer.miss_if(f"ties(a) != {writer.constant(variant.ties)}")
     given, is_unchanged = ", ".join(["a", *select(names, call.is_root)]), writer.constant(variant.watch.check())
-    slowly, quickly = (f"{writer.constant(own)}({given})" for own in (variant.enter, variant.enter_quickly))
-    if variant.enter_quickly:
+    slowly, quickly = (f"{writer.constant(own)}({given})" for own in (variant.enter, variant.enter_if_unchanged))
+    if variant.enter_if_unchanged:
         writer.miss_if(f"type(e := {quickly} if {is_unchanged}() else {slowly}) is int")
     else:
         writer.miss_if(f"not {is_unchanged}() and type({slowly}) is int")
@@ -104,7 +104,7 @@ def shortcut(call: JitArguments, variant: Any, binding: Binding) -> Callable[...
     outputs = program.all_outputs(arguments, (f"{results}[{k}]" for k in range(len(program.new_outputs))))
     writer.lines += [_OUTPUT.sub(lambda found: outputs[int(found[1])], line) for line in variant.script.lines]
     leaves = [_OUTPUT.sub(lambda found: outputs[int(found[1])], text) for text in variant.leaves]
-    result = writer.put_together(binding.structure, iter(leaves))
+    result = writer.pack(binding.structure, iter(leaves))
     lines = [*writer.lines, f"return {result}"]
     if (home := variant.home) is not None:
         address = home if type(home) is int else f"id({select(names, call.is_root)[int(home[1:])]})"
