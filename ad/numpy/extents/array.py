@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -304,6 +304,9 @@ class RunTimeArray(NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"<{self.dtype}[{', '.join('?' if is_traced(n) else str(n) for n in self.lengths)}] of traced length>"
+
+
+AnyArray: TypeAlias = RunTimeArray | Array  # to the type checker, a traced scalar is an Array too
 
 
 def unsupported(does: str) -> NoReturn:

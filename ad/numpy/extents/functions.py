@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -11,9 +11,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from flatgrad.ad.core import ArrayType, is_inexact
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted
-from flatgrad.ad.core.types import AxisLike, DTypeLike, Value
+from flatgrad.ad.core.types import Array, AxisLike, DTypeLike, Scalar, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
-from flatgrad.ad.numpy.extents.array import TABLE, Dim, RunTimeArray, computed, unsupported
+from flatgrad.ad.numpy.extents.array import TABLE, AnyArray, Dim, RunTimeArray, computed, unsupported
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, count_of, has_bound, is_traced, require_equal, sweep
 from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.extents.subscripts import assign, nonzero
@@ -25,11 +25,11 @@ from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import scatter
 
-Either: TypeAlias = Any  # an array of run-time length, an ordinary one or a number
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def _for(*functions: object) -> Callable[[Callable[..., Either]], Callable[..., Either]]:
-    def register(implementation: Callable[..., Either]) -> Callable[..., Either]:
+def _for(*functions: object) -> Callable[[Function], Function]:
+    def register(implementation: Function) -> Function:
         TABLE.update(dict.fromkeys(functions, implementation))
         return implementation
 
@@ -51,7 +51,7 @@ def _common(lengths: Sequence[Integer]) -> Integer:
 
 
 @_for("elementwise")
-def elementwise(function: Callable[..., Either], *operands: Either) -> Either:
+def elementwise(function: Callable[..., object], *operands: AnyArray | None) -> AnyArray:
     arrays = {k: RunTimeArray.of(x) for k, x in enumerate(operands) if x is not None and np.ndim(x)}
     rank = max(array.ndim for array in arrays.values())
     columns = zip(*([1] * (rank - array.ndim) + array.lengths for array in arrays.values()), strict=True)
@@ -66,7 +66,7 @@ def elementwise(function: Callable[..., Either], *operands: Either) -> Either:
     return computed(lengths, element, list(arrays.values()))
 
 
-def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: DTypeLike | None = None) -> Either:
+def _reduced(a: AnyArray, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: DTypeLike | None = None) -> AnyArray:
     a = RunTimeArray.of(a)
     axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
     moving = [k for k, n in enumerate(a.lengths) if is_traced(n)]
@@ -97,7 +97,9 @@ def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: 
 
 def _reduction(ufunc: np.ufunc, *functions: object) -> None:
     @_for(*functions)
-    def reduce(a: Either, axis: AxisLike = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Either:
+    def reduce(
+        a: AnyArray, axis: AxisLike = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    ) -> AnyArray:
         return _reduced(a, axis, keepdims, ufunc, dtype)
 
 
@@ -110,7 +112,7 @@ _reduction(np.logical_and, np.all)
 
 
 @_for("ufunc")
-def _ufunc(ufunc: np.ufunc, method: str, *inputs: Either, out: Sequence[Either] = (), **options: Any) -> Either:
+def _ufunc(ufunc: np.ufunc, method: str, *inputs: AnyArray, out: Sequence[AnyArray] = (), **options: Any) -> AnyArray:
     if method == "reduce" and not out:
         return _reduced(inputs[0], options.pop("axis", 0), options.pop("keepdims", False), ufunc, **options)
     if method == "outer":
@@ -128,28 +130,28 @@ def _ufunc(ufunc: np.ufunc, method: str, *inputs: Either, out: Sequence[Either] 
     else:
         result = elementwise(functools.partial(ufunc, **options), *inputs)
     if out:
-        assign(out[0], ..., result)
+        assign(cast(RunTimeArray, out[0]), ..., result)
     return out[0] if out else result
 
 
-def _sample(x: Either) -> Either:
+def _sample(x: AnyArray) -> AnyArray:
     if type(x) is TracedArray and getattr(x.value, "weak", False):
         return x.dtype.type(1).item()
     return np.ones(1, x.dtype) if hasattr(x, "dtype") else x
 
 
-def _count(a: Either, axis: AxisLike) -> Either:
+def _count(a: AnyArray, axis: AxisLike) -> int | Array:
     axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
-    return math.prod(a.shape[k] for k in axes)
+    return math.prod([a.shape[k] for k in axes])
 
 
 @_for(np.mean)
-def mean(a: Either, axis: AxisLike = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Either:
+def mean(a: AnyArray, axis: AxisLike = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> AnyArray:
     return np.sum(a, axis, dtype or (float if a.dtype.kind in "biu" else None), keepdims=keepdims) / _count(a, axis)
 
 
 @_for(np.var)
-def var(a: Either, axis: AxisLike = None, *, ddof: int = 0, keepdims: bool = False) -> Either:
+def var(a: AnyArray, axis: AxisLike = None, *, ddof: int = 0, keepdims: bool = False) -> AnyArray:
     spread = a - mean(a, axis, keepdims=True)
     squares = np.real(spread * np.conjugate(spread)) if a.dtype.kind == "c" else spread * spread
     free = to_user(as_value(greatest(integer(_count(a, axis)) - ddof, 0)), weak=True)
@@ -157,7 +159,7 @@ def var(a: Either, axis: AxisLike = None, *, ddof: int = 0, keepdims: bool = Fal
 
 
 @_for(np.linalg.norm)
-def norm(x: Either, ord: float | None = None, axis: int | None = None, keepdims: bool = False) -> Either:
+def norm(x: AnyArray, ord: float | None = None, axis: int | None = None, keepdims: bool = False) -> AnyArray | Scalar:
     if ord is not None and axis is None and x.ndim > 1:
         unsupported("takes a matrix norm of")
     if ord in (None, 2):
@@ -168,13 +170,13 @@ def norm(x: Either, ord: float | None = None, axis: int | None = None, keepdims:
     return np.sum(np.abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord) if ord else np.sum(x != 0, axis) * 1.0
 
 
-def _vector(a: Either, does: str) -> RunTimeArray:
+def _vector(a: AnyArray, does: str) -> RunTimeArray:
     if np.ndim(a) != 1:
         unsupported(f"{does} several axes of")
     return RunTimeArray.of(a)
 
 
-def _extreme(better: np.ufunc, a: Either, axis: int | None = None) -> Either:
+def _extreme(better: np.ufunc, a: AnyArray, axis: int | None = None) -> AnyArray:
     a = _vector(a, "searches")
     element, error = a.frozen(), ValueError(f"{user_line()}: attempt to get the extreme of an empty sequence")
     require(as_value(a.lengths[0] > 0), lambda batch_index: error)
@@ -183,7 +185,7 @@ def _extreme(better: np.ufunc, a: Either, axis: int | None = None) -> Either:
 
 
 @_for(np.cumsum)
-def cumsum(a: Either, axis: int | None = None) -> Either:
+def cumsum(a: AnyArray, axis: int | None = None) -> AnyArray:
     a = _vector(a, "accumulates over")
     element, dtype = a.frozen(), np.cumsum(np.ones(1, a.dtype)).dtype
     sums = sweep(a.lengths).running_sums(lambda k: converted(element(k), dtype), bound(a.lengths[0]), dtype)
@@ -209,7 +211,7 @@ def _weighted_rows(vector: RunTimeArray, matrix: RunTimeArray) -> RunTimeArray:
 
 
 @_for(np.matmul)
-def matmul(a: Either, b: Either) -> Either:
+def matmul(a: AnyArray, b: AnyArray) -> AnyArray:
     a, b = RunTimeArray.of(a), RunTimeArray.of(b)
     if not a.ndim or not b.ndim:
         raise ValueError(f"{user_line()}: matmul does not take a scalar")
@@ -229,7 +231,7 @@ def matmul(a: Either, b: Either) -> Either:
 
 
 @_for(np.dot)
-def dot(a: Either, b: Either) -> Either:
+def dot(a: AnyArray, b: AnyArray) -> AnyArray:
     if np.ndim(b) > 2:
         unsupported("takes np.dot, of more than two axes, of")
     return matmul(a, b) if np.ndim(a) and np.ndim(b) else a * b
@@ -255,32 +257,32 @@ def flip(m: RunTimeArray, axis: AxisLike = None) -> RunTimeArray:
 
 
 @_for(np.diff)
-def diff(a: Either, n: int = 1, axis: int = -1) -> Either:
+def diff(a: AnyArray, n: int = 1, axis: int = -1) -> AnyArray:
     before = (slice(None),) * normalize_axis_index(axis, a.ndim)
     return diff(a[(*before, slice(1, None))] - a[(*before, slice(-1))], n - 1, axis) if n else a
 
 
 @_for(np.trapezoid)
-def trapezoid(y: Either, x: Either = None, dx: float = 1.0) -> Either:
+def trapezoid(y: AnyArray, x: AnyArray | None = None, dx: float = 1.0) -> AnyArray:
     return np.sum((y[..., 1:] + y[..., :-1]) * (dx if x is None else np.diff(x)), -1) / 2
 
 
 @_for(np.concatenate)
-def concatenate(arrays: Sequence[Either], axis: int = 0) -> Either:
+def concatenate(arrays: Sequence[AnyArray], axis: int = 0) -> AnyArray:
     return functools.reduce(functools.partial(_joined, axis=axis), [_at_least(a, 0) for a in arrays])
 
 
-def _at_least(a: Either, rank: int) -> Either:
+def _at_least(a: AnyArray, rank: int) -> AnyArray:
     a = a if type(a) is RunTimeArray else asarray(a)
     return a[(None,) * (rank - a.ndim)] if a.ndim < rank else a
 
 
-def _append(arr: Either, values: Either, axis: int | None = None) -> Either:
+def _append(arr: AnyArray, values: AnyArray, axis: int | None = None) -> AnyArray:
     parts = [_at_least(part, 1) for part in (arr, values)]
     return concatenate(list(map(np.ravel, parts)) if axis is None else parts, axis or 0)
 
 
-def _joined(first: Either, second: Either, axis: int) -> Either:
+def _joined(first: AnyArray, second: AnyArray, axis: int) -> AnyArray:
     a, b = RunTimeArray.of(first), RunTimeArray.of(second)
     axis = normalize_axis_index(axis, a.ndim)
     split, total = a.lengths[axis], a.lengths[axis] + b.lengths[axis]
@@ -312,7 +314,7 @@ def _joined(first: Either, second: Either, axis: int) -> Either:
     return computed(parts[0].lengths, element, [a, b])
 
 
-def filled(shape: Sequence[object], fill_value: Either, dtype: DTypeLike | None = None) -> Either:
+def filled(shape: Sequence[object], fill_value: object, dtype: DTypeLike | None = None) -> Any:
     """``np.full``, of a shape that has traced lengths in it."""
     lengths = [integer(n) for n in shape]
     for length in lengths:
@@ -323,7 +325,7 @@ def filled(shape: Sequence[object], fill_value: Either, dtype: DTypeLike | None 
     return computed(lengths, lambda *at: value, [])
 
 
-def arange(start: Integer, stop: Integer, step: int, dtype: DTypeLike | None = None) -> Either:
+def arange(start: Integer, stop: Integer, step: int, dtype: DTypeLike | None = None) -> Any:
     """``np.arange``, of integers that are traced."""
     span = fact_of(stop).minus(fact_of(start))
     if not span.terms:
@@ -332,15 +334,22 @@ def arange(start: Integer, stop: Integer, step: int, dtype: DTypeLike | None = N
     return computed([dim.length], lambda k: converted(as_value(dim.at(k)), np.dtype(dtype or int)), [])
 
 
-def _like(number: int) -> Callable[..., Either]:
+def _like(number: int) -> Callable[..., AnyArray]:
     return lambda a, dtype=None: filled(a.shape, number, dtype or a.dtype)
 
 
-def _where(condition: Either, *choices: Either) -> Either:
+def _where(condition: AnyArray, *choices: AnyArray) -> AnyArray | tuple[RunTimeArray, ...]:
     return elementwise(np.where, condition, *choices) if choices else nonzero(condition)
 
 
-def _clip(a: Either, a_min: Either = None, a_max: Either = None, *, min: Either = None, max: Either = None) -> Either:
+def _clip(
+    a: AnyArray,
+    a_min: AnyArray | None = None,
+    a_max: AnyArray | None = None,
+    *,
+    min: AnyArray | None = None,
+    max: AnyArray | None = None,
+) -> AnyArray:
     return elementwise(np.clip, a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 

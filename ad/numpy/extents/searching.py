@@ -6,15 +6,15 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy.boundary import to_user, to_value
-from flatgrad.ad.numpy.extents.array import TABLE, RunTimeArray, unsupported
-from flatgrad.ad.numpy.extents.functions import Either, elementwise
+from flatgrad.ad.numpy.extents.array import TABLE, AnyArray, RunTimeArray, unsupported
+from flatgrad.ad.numpy.extents.functions import elementwise
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, require_equal
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.sorting import bisected
 
 
-def _table(a: Either) -> tuple[Array, Either]:
+def _table(a: AnyArray) -> tuple[Array, int | Array]:
     """A buffer that starts with the elements, and their number."""
     if np.ndim(a) != 1:
         raise ValueError(f"{user_line()}: the table must have one axis")
@@ -24,13 +24,13 @@ def _table(a: Either) -> tuple[Array, Either]:
     return to_user(a.padded((max(bound(a.lengths[0]), 1),)) if buffer is None else buffer, writable=True), a.shape[0]
 
 
-def _place(table: Array, count: Either, v: Array, is_right: bool) -> Array:
+def _place(table: Array, count: int | Array, v: Array, is_right: bool) -> Array:
     x = to_value(v)
     found = bisected(to_value(table), to_value(count), lambda entry: ~(entry > x if is_right else entry >= x))
     return to_user(broadcasted(found, x.shape), writable=True)
 
 
-def searchsorted(a: Either, v: Either, side: str = "left") -> Either:
+def searchsorted(a: AnyArray, v: AnyArray, side: str = "left") -> AnyArray:
     if side not in ("left", "right"):
         raise ValueError(f"{user_line()}: side must be 'left' or 'right', not {side!r}")
     if type(v) is RunTimeArray:
@@ -38,7 +38,7 @@ def searchsorted(a: Either, v: Either, side: str = "left") -> Either:
     return _place(*_table(a), asarray(v), side == "right")
 
 
-def interp(x: Either, xp: Either, fp: Either, left: Either = None, right: Either = None) -> Either:
+def interp(x: AnyArray, xp: AnyArray, fp: AnyArray, left: float | None = None, right: float | None = None) -> AnyArray:
     if type(x) is RunTimeArray:
         return elementwise(lambda one: np.interp(one, xp, fp, left, right), x)
     (xs, count), (ys, other), x = _table(xp), _table(fp), asarray(x)

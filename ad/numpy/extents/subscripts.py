@@ -3,7 +3,8 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from flatgrad.ad.core import ArrayType, is_concrete, state, zeros
 from flatgrad.ad.core.errors import NeedsValueError, user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, Shape, Value, Values
-from flatgrad.ad.numpy.extents.array import TABLE, Dim, RunTimeArray, computed, unsupported
+from flatgrad.ad.numpy.extents.array import TABLE, AnyArray, Dim, RunTimeArray, computed, unsupported
 from flatgrad.ad.numpy.extents.lengths import (
     Element,
     as_value,
@@ -31,7 +32,7 @@ from flatgrad.ad.primitives.effects import Guard, in_batch, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather, scatter
 
-Entry = Any  # of an index: None, a slice, a number or an array
+Entry: TypeAlias = AnyArray | slice | int | EllipsisType | None  # of an index
 _BOOL = np.dtype(bool)
 
 
@@ -39,11 +40,11 @@ def _is_traced(x: object) -> bool:
     return type(x) is TracedArray and not is_concrete(x.value)
 
 
-def _is_mask(entry: Entry) -> bool:
+def _is_mask(entry: object) -> TypeGuard[AnyArray]:
     return getattr(entry, "dtype", None) == np.bool_
 
 
-def _is_dynamic(entry: Entry) -> bool:
+def _is_dynamic(entry: object) -> bool:
     if type(entry) is slice:
         return _is_traced(entry.start) or _is_traced(entry.stop)
     return type(entry) is RunTimeArray or (_is_traced(entry) and _is_mask(entry) and bool(entry.shape))
@@ -219,7 +220,7 @@ def _through_windows(array: TracedArray, index: object) -> Array | None:
         return None
     entries = _entries(index, array.shape)
     on_axes = list(enumerate(entry for entry in entries if entry is not None))
-    windows = {axis: _window(entry, array.shape[axis]) for axis, entry in on_axes if _is_dynamic(entry)}
+    windows = {axis: _window(e, array.shape[axis]) for axis, e in on_axes if type(e) is slice and _is_dynamic(e)}
     if None in windows.values():
         return None
     counts = tuple(window[2] for window in windows.values() if window)

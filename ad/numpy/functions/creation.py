@@ -11,7 +11,7 @@ import numpy as np
 from flatgrad.ad.core import TO_COUNT, Tracer, concrete, is_inexact, state
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Value
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Tree, Value
 from flatgrad.ad.numpy.functions.indexing import replaced
 from flatgrad.ad.numpy.functions.mixed import follow
 from flatgrad.ad.numpy.functions.shapes import as_shape, astype, laid_out
@@ -101,7 +101,7 @@ def _asarray(a: object, dtype: DTypeLike | None = None, order: str | None = None
     return array(a, dtype, copy=copy, order=order or "K")
 
 
-def asarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+def asarray(a: Tree, dtype: DTypeLike | None = None) -> Array:
     """Convert ``a`` to an array that can hold traced values and be indexed by them.
 
     Outside a transform this is ``np.asarray``. It is needed only in code that flatgrad does not rewrite, where a plain
