@@ -119,7 +119,7 @@ def _saved(steps: Sequence[Step]) -> int:
 
 
 def _copies(steps: Sequence[Step]) -> Iterator[tuple[SourceLine | None, str]]:
-    """Of large arrays inside loops, where the iteration then changes only a small part."""
+    """Report copies of large arrays in loops whose iterations then change only a small part."""
     for loop in (step for step in walk(steps) if isinstance(step, LoopStep)):
         kernels = [step for step in walk(loop.body.steps) if isinstance(step, Kernel)]
         stores = [(kernel, op) for kernel in kernels for op in kernel.ops if op.kind == "store"]
@@ -136,7 +136,7 @@ def _order(line: str) -> tuple[str, int]:
 
 
 def of_guards(checks: Sequence[SourceLine], compared: Iterable[tuple[SourceLine, int]]) -> list[tuple[str, str]]:
-    """What each call spends on making sure of the outer values, where that is more than a microsecond or so."""
+    """Notes on the guards that cost each call more than about a microsecond."""
     sizes = Counter[SourceLine]()
     for line, size in compared:
         sizes[line] += size
@@ -163,7 +163,8 @@ def explain(compiled: Any, traced: Iterable[tuple[str, str]]) -> Explanation:
 
 
 def profile(compiled: Compiled, call: Callable[[Compiled], object]) -> Profile:
-    """``call`` runs a copy of the code that tells its line, over and over, while a thread looks where it is."""
+    """A sampling profiler. ``call`` repeatedly runs an instrumented copy of the code, while a thread samples its
+    line."""
     lines: dict[SourceLine | None, int] = {}
     clone = compiled.with_code(code := copy.copy(compiled.code))
     code.render(lines)

@@ -55,7 +55,7 @@ class Compiled:
 
     @cached_property
     def launch(self) -> Callable[..., Any] | None:
-        """The quick way in, which ``executable.launcher`` describes. None if no native code can run."""
+        """The native entry point (see ``executable.launcher``), or None if no native code can run."""
         compiler = toolchain.find_compiler()
         with self._lock:  # threads that waited find the library in the cache
             return executable.launcher(self.program, self.code, compiler, self.weak) if compiler else None
@@ -78,7 +78,7 @@ class Compiled:
 
 
 def compile_for(values: Sequence[Value], closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> Any:
-    """The function for the GPU if it has an array there, among these arguments or captured, and else for the CPU."""
+    """Compile for the GPU if an argument or a captured value is there, and otherwise for the CPU."""
     if any(type(value) is Resident for value in [*values, *closure.captured]):
         from flatgrad.ad.compiler.cuda.executable import CompiledForGpu
 

@@ -15,7 +15,7 @@ class Target(NamedTuple):
 
 
 GPU = Target(0, is_gpu=True)
-CPU = Target(0)  # its vectors matter only after tracing, once the toolchain has been asked
+CPU = Target(0)  # the vector width is filled in after tracing, from the toolchain
 
 
 class _Aim(threading.local):
@@ -26,7 +26,8 @@ _aim = _Aim()
 
 
 def current() -> Target:
-    """That of the function being traced. The passes on loops need it then, since they come before any derivative."""
+    """The target of the function being traced. Loop transformations need it during tracing, as they precede
+    derivatives."""
     return _aim.target
 
 

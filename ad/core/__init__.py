@@ -1,4 +1,4 @@
-"""Values, trees, errors, the graph and the interpreters. This exports the terms that every layer above uses."""
+"""Values, trees, errors, graphs and the interpreters of derivatives. Exports the names that every layer uses."""
 
 from flatgrad.ad.core.tracing import (
     TO_BRANCH,

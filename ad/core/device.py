@@ -1,7 +1,7 @@
-"""Arrays on a GPU. Users hold CuPy arrays; inside the engine each is a value of one trace that never ends.
+"""Arrays on a GPU. Users hold CuPy arrays; inside the engine each is a ``Resident`` value.
 
-That trace is below all others, so every transform works on such values unchanged, and it runs each primitive
-with the kernels that jit generates. CuPy is imported only by ``to_gpu``.
+Those belong to a trace that lies below all others (compiler/pipeline.py), so every transform works on them unchanged.
+CuPy is imported only by ``to_gpu``.
 """
 
 import sys
@@ -39,7 +39,7 @@ def is_traced(value: object) -> TypeGuard[Tracer]:
 
 
 def placed_like(value: Value, like: Value) -> Value:
-    """A constant moved to the GPU, if that is where the numbers of ``like`` are."""
+    """The constant ``value``, moved to the GPU if ``like`` is there."""
     while hasattr(like, "primal"):
         like = like.primal
     if type(like) is Resident and not isinstance(value, Tracer):

@@ -89,8 +89,9 @@ def _is_known(ufunc: np.ufunc) -> bool:
 
 @functools.lru_cache(256)
 def defers_to(kind: type) -> bool:
-    """Whether a class gets the first word in arithmetic. Containers of traced arrays, such as ComponentArray, set
-    ``_wraps_arrays`` for that. Others ask by NumPy's protocols, which count unless we can read them as arrays."""
+    """Whether our operators return NotImplemented for this class, so that its own run. Containers of traced arrays,
+    such as ComponentArray, set ``_wraps_arrays`` for that. Other classes ask through NumPy's protocols, which we honour
+    unless they convert to arrays."""
     if getattr(kind, "_wraps_arrays", False):
         return True
     asks = hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_priority__")
@@ -160,7 +161,7 @@ class ArrayMethods(PassesForArray):
         return invoke(implementation, args, kwargs)
 
     def _on_floats(self, name: str, operands: Sequence[object]) -> Array | None:
-        """The result of a ufunc by a shorter way, or None if these operands need the general one."""
+        """A fast path for ufuncs on floats. None if these operands need the general path."""
 
     def _unsupported(
         self, name: str, function: Callable[..., object], args: Sequence[object], kwargs: Params

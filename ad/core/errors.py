@@ -46,7 +46,7 @@ def missing_attribute(model: type, name: str, message: str) -> AttributeError:
 
 
 class Bailout(BaseException):
-    """A transform gives up its present attempt at a function. No handler of the user's stops it."""
+    """Abandons the current attempt to trace a function. It is no Exception, so the user's handlers let it pass."""
 
 
 class OuterEffect(Bailout):
@@ -77,13 +77,14 @@ def user_frame() -> FrameType:
 
 
 def here() -> SourceLine:
-    """Where the user's code stands."""
+    """The user's current line."""
     frame = user_frame()
     return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
 
 def user_line() -> str:
-    """The same as in ``model.py:14``. A line of an installed package is followed by the user's own that led there."""
+    """The user's current line as text, such as ``model.py:14``. A line in an installed package is followed by the
+    user's own line that led there."""
     frame: FrameType | None = user_frame()
     line, package = here(), None
     while frame and is_installed(line.file):

@@ -59,7 +59,7 @@ def scratch(parent: Path, prefix: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing(*paths: Path) -> Iterator[list[Path]]:
-    """Gives a draft to write for each file. The drafts then take the files' places: all of them, or none."""
+    """Yields a temporary path to write for each file. On success these replace the files: all of them, or none."""
     targets = [path.resolve() for path in paths]
     with contextlib.ExitStack() as stack:
         drafts = [stack.enter_context(scratch(target.parent, ".saving-")) / "partial" for target in targets]

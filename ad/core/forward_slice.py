@@ -1,4 +1,5 @@
-"""The few operations that follow a decomposition on a tape, kept so that its pullback can run them on other factors."""
+"""The operations that follow a decomposition on a tape. Its pullback replays them on other factors when eigenvalues
+repeat."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,9 +19,10 @@ class _Use(NamedTuple):
 
 
 class ForwardSlice:
-    """It ends where vectors meet vectors in a matrix product, since that is where a basis cancels.
+    """The operations that depend on a decomposition's factors, up to a matrix product of eigenvectors with
+    eigenvectors, where the choice of basis cancels.
 
-    Its ``ends`` are the values that the rest of the tape reads.
+    ``ends`` are the values in it that the rest of the tape reads.
     """
 
     def __init__(self, slots: Sequence[int], factors: Values) -> None:
@@ -31,7 +33,7 @@ class ForwardSlice:
         self.ends: set[int] = set()
 
     def prepare(self, slots: Sequence[int | None], args: Values, params: Params) -> list[int | Value]:
-        """The operands of the next operation, before it may write to one."""
+        """The operands of the next operation, with a copy of one that it would overwrite."""
         inplace = params.get("inplace")
         found = [slot if slot is not None and slot in self.slots else x for slot, x in zip(slots, args, strict=True)]
         if inplace and not isinstance(found[0], int) and len(self.uses) < _LONGEST:
@@ -39,7 +41,7 @@ class ForwardSlice:
         return found
 
     def extend(self, primitive: Primitive, operands: Sequence[int | Value], params: Params, result: int | None) -> bool:
-        """Note an operation, whose result is None if it has several. Whether to follow that result further."""
+        """Add an operation, and return whether to follow its result further. ``result`` is None if it has several."""
         own = [operand for operand in operands if isinstance(operand, int)]
         if result is None or primitive.name == "barrier" or len(self.uses) == _LONGEST:
             self.ends.update(own)
@@ -54,8 +56,8 @@ class ForwardSlice:
         return True
 
     def run(self, factors: Values, ends: Sequence[int], cut: Primitive) -> list[Value]:
-        """The values of these ends. Their cotangents already count their later uses, which therefore read them
-        through ``cut``."""
+        """Replay the slice on these factors, and return the ``ends``. Their cotangents already include their later
+        uses, so those uses read them through ``cut``, which stops the derivative."""
         found = dict(zip(self.start, factors, strict=True))
 
         def read(operand: int | Value) -> Value:

@@ -1,5 +1,5 @@
-"""Python's cycle collector. A trace makes millions of objects that stay, and going over them again and again would take
-as long as the rest of the work."""
+"""Tracing makes millions of long-lived objects. Python's cycle collector would scan them repeatedly and double the
+time."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ _THRESHOLD = 30_001  # new objects between collections. No program is likely to 
 
 @contextlib.contextmanager
 def collected_rarely() -> Iterator[None]:
-    """Whoever raises the threshold puts it back, unless the program has set its own meanwhile."""
+    """Raise the collector's threshold, and restore it afterwards unless the program has changed it meanwhile."""
     usual = gc.get_threshold()[0]
     if not 0 < usual < _THRESHOLD:
         yield

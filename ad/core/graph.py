@@ -56,7 +56,7 @@ class Node(NamedTuple):
         return self._replace(params={**self.params, "graphs": tuple(map(change, self.graphs))}) if self.graphs else self
 
     def operands(self, values: dict[Var, Value]) -> list[Value]:
-        """What is recorded next gets this node's line."""
+        """The values of its operands. As a side effect, the next recorded operation gets this node's line."""
         state.line = self.line or state.line
         return [values[atom] if type(atom) is Var else atom for atom in self.inputs]
 
@@ -89,7 +89,7 @@ class Graph:
 
     @cached_property
     def _flows(self) -> dict[Hashable, list[bool]]:
-        """Each level of a nest asks about all those inside it."""
+        """A cache for ``flows``, which every level of a nest calls on all the graphs inside it."""
         return {}
 
     @cached_property
@@ -178,8 +178,8 @@ def flows(graph: Graph, flags: Flags, derivative: bool) -> list[bool]:
 
 
 class _Pruned(list[Node]):
-    """Nodes that are all needed for the ``results``, and the variables from outside that those ``read``. Pruning them
-    again at each level of a nest would take quadratic time."""
+    """A node list that is already pruned for ``results``, with the outer variables that it has to ``read``. Remembering
+    this keeps pruning a deep nest from taking quadratic time."""
 
     __slots__ = ("read", "results")
     read: set[Var]
@@ -219,7 +219,7 @@ def without_effects(graph: Graph) -> Graph:
 
 
 def without_identity(graph: Graph, identity: Primitive) -> Graph:
-    """The graph in which the operands of this primitive stand for its results."""
+    """The graph with every node of this identity primitive bypassed."""
     if identity not in graph.primitives:
         return graph
     same: dict[Var, Atom] = {}
@@ -238,8 +238,8 @@ def without_identity(graph: Graph, identity: Primitive) -> Graph:
 
 
 def within_rule(graph: Graph) -> Graph:
-    """The graph as a pullback runs it. Forward mode then meets its custom_vjp calls only on the way to a second
-    derivative, so it may pass through them as it does through those in a user's rule."""
+    """The graph with its custom_vjp calls marked as lying inside a derivative rule. Forward mode may pass through
+    those, since it meets them only when taking a second derivative."""
     if not any("in_rule" in node.params for node in graph.walk()):
         return graph
     nodes = [node.with_graphs(within_rule) for node in graph.nodes]
@@ -275,11 +275,11 @@ class Stage(Trace):
         super().__init__()
         self.name = name or "jit"
         self.records_user_code = name is not None
-        self.runs_once = self.name in ("jit", "checkpoint", "jacobian")  # for each time that Python would run it
+        self.runs_once = self.name in ("jit", "checkpoint", "jacobian")  # per run of the Python code
         self.late_inputs: list[Var] = []
         self.nodes: list[Node] = []
         self.captured: dict[Var, Value] = {}
-        self.arguments: dict[Var, Value] = {}  # what its inputs are in the present call, if it has only one
+        self.arguments: dict[Var, Value] = {}  # the values of its inputs in the present call, if known
         self._atoms: dict[int, tuple[Value, Atom]] = {}  # holds the value, so that its id stays its own
 
     def __enter__(self) -> "Stage":
@@ -335,7 +335,7 @@ class Stage(Trace):
         return results if primitive.multiple else results[0]
 
     def late_input(self, actual: Value) -> Value:
-        """One more input, which follows those that the recording began with."""
+        """Add an input after those that the recording began with."""
         self.late_inputs.append(var := Var(type_of(actual)))
         self.arguments[var] = actual
         return Staged(self, var)
@@ -348,7 +348,7 @@ class Stage(Trace):
             return self.closure([*inputs, *self.late_inputs], outputs)
 
     def closure(self, inputs: Sequence[Var], outputs: Values) -> "Closure":
-        """What has been recorded, as far as the outputs and the effects need it."""
+        """The recorded graph, pruned to what the outputs and the effects need."""
         atoms = [self.atom(out) for out in outputs]
         graph, read = prune(Graph([*self.captured, *inputs], self.nodes, atoms))
         needed = read[: len(self.captured)]
@@ -356,7 +356,7 @@ class Stage(Trace):
 
 
 class Repeated(Stage):
-    """Records the body of a loop or of a map, which runs at ``most`` so often."""
+    """Records the body of a loop or a map. ``most`` bounds how often that runs."""
 
     def __init__(self, most: int | None = None) -> None:
         super().__init__(None)
@@ -377,7 +377,7 @@ class Closure:
         return self.graph(*self.captured, *args)
 
     def rewritten(self, f: FlatFunction) -> "Closure":
-        """With the graph that ``f`` records from the same inputs."""
+        """The closure whose graph ``f`` records when given the same inputs."""
         line = state.line
         try:
             new = stage(f, list(map(type_of, self.graph.inputs)))
@@ -392,7 +392,7 @@ def stage(f: FlatFunction, types: Sequence[ArrayType], name: str | None = None) 
 
 
 def _repeats(nodes: Sequence[Node]) -> dict[Var, Var]:
-    """For each result that an earlier node has already computed, that node's."""
+    """Common subexpressions: maps each repeated result to its first occurrence."""
     same: dict[Var, Var] = {}
     seen: dict[Hashable, Sequence[Var]] = {}
     for primitive, inputs, params, outputs in nodes:
@@ -403,7 +403,8 @@ def _repeats(nodes: Sequence[Node]) -> dict[Var, Var]:
 
 
 def _invariant(closure: Closure, movable: Callable[[Primitive], bool]) -> tuple[list[Node], list[Node], set[Var]]:
-    """The movable nodes that read only captured values, the others, and the variables that are known without those."""
+    """Split the nodes into the movable ones that read only captured values and the rest. Also returns the variables
+    that the former make known."""
     known, early, late = set(closure.graph.inputs[: len(closure.captured)]), [], []
     for node in closure.graph.nodes:
         if movable(node.primitive) and node.primitive is not broadcast and known.issuperset(variables(node.inputs)):
@@ -429,8 +430,8 @@ def hoist(closure: Closure, movable: Callable[[Primitive], bool]) -> Closure:
 
 
 def with_conditions_outside(function: Closure) -> Closure:
-    """A solver's function, whose conditions on its parameters alone are computed now. A derivative sees no ties inside
-    a solver, and so sees these."""
+    """Hoist out of a solver's function the comparisons that depend on its parameters alone. Ties are not detected
+    inside a solver, so this exposes them to the derivative."""
     graph, captured = function
     early = _invariant(function, lambda primitive: primitive.total)[0]
     conditions = [node.outputs[0] for node in early if node.primitive.may_tie and not node.primitive.differentiable]

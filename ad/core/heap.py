@@ -42,7 +42,7 @@ def _named(code: CodeType, scope: dict[str, object], beside: Iterable[object]) -
 
 
 def _of_function(function: FunctionType) -> list[object]:
-    """A library's globals are its own business."""
+    """The objects that a function can reach. A library function's globals are not followed."""
     cells = function.__closure__ or ()
     parts = [*cells, function.__defaults__, function.__kwdefaults__, *vars(function).values()]
     if is_library(function.__globals__.get("__name__")):
@@ -85,7 +85,7 @@ def parts(x: Any) -> list[object]:
 
 
 def python_of(compiled: object) -> Any:
-    """The function that one of Numba's was made from, or None."""
+    """The Python function behind a Numba dispatcher, or None."""
     return getattr(getattr(compiled, "_dispatcher", compiled), "py_func", None)
 
 
@@ -117,12 +117,12 @@ def reach(roots: Iterable[object], stop: Callable[[Any], bool] | None = None) ->
 
 
 def is_code(x: object) -> bool:
-    """With this for ``stop``, a walk finds only what an object holds as data."""
+    """As the ``stop`` of a walk, this restricts it to data."""
     return isinstance(x, FunctionType | type)
 
 
 def is_opaque(x: object) -> bool:
-    """Whether this is an object of C's that may refer to anything, for all that the walk can tell."""
+    """Whether this is an extension object whose references the collector cannot see, so that it may reach anything."""
     kind = type(x)
     if kind is np.nditer or is_c_function(x):
         return True
@@ -132,7 +132,7 @@ def is_opaque(x: object) -> bool:
 
 
 def is_c_function(x: object) -> bool:
-    """Whether ctypes leads from it to code that takes bare addresses."""
+    """Whether this is a ctypes library or function, which may take bare addresses."""
     ctypes = sys.modules.get("ctypes")
     return ctypes is not None and issubclass(type(x), (ctypes.CDLL, ctypes._CFuncPtr))
 
@@ -146,7 +146,7 @@ _ALONE = _counted([[]])[0][1]
 
 
 def owned_by(holder: list[object]) -> Iterator[object]:
-    """The objects to which there is no other way than through this list."""
+    """The objects that can be reached only through this list, judged by reference counts."""
     todo: list[object] = [holder]
     while todo:
         for x, count in _counted(todo.pop()):

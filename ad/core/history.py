@@ -1,7 +1,7 @@
-"""What forward and reverse mode share: numbered values, and a memory of how they were made.
+"""What forward and reverse mode share: each value has a slot number, and the trace remembers what produced it.
 
 The chain rule can fail where a program is smooth although its steps are not, as in ``norm(x)**2`` at 0.
-primitives/kinks.py and primitives/special_points/ mend that from what is kept here.
+primitives/kinks.py and primitives/special_points/ use this history to correct that.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from flatgrad.ad.core.types import Params, Value, Values
 
 _MEMORY = 2**28  # bytes of operations and of their constants, past which a trace forgets them
 _STEP_BYTES = 512
-_RECKONED = 64  # operations between two counts of that
+_RECKONED = 64  # operations between two updates of the memory count
 
 Source = Any  # the slot of a value of the trace, a constant, or a variable of a nested graph
 Step = tuple[Primitive, Sequence[Source], Params, list[int | None]]  # the last are the slots of its results
@@ -25,7 +25,7 @@ class Numbered(Tracer):
     __slots__ = ("primal", "root", "slot")
     primal: Value
     slot: int
-    root: object  # set on a multiple of a root
+    root: object  # a kinks.Root, if the value is a multiple of a root
 
     def lower(self) -> Value:
         return self.primal
@@ -49,7 +49,7 @@ class Differentiating(Trace):
         self.slots = 0
         self.decisions = 0  # how many results without a derivative, such as comparisons, came from its values
         self.mend: Callable[..., Value] | None = None  # a primitive's rule that wants to see all later operations
-        self.watch: Observer | None = None  # it takes the operations that may have a tie
+        self.watch: Observer | None = None  # intercepts the operations that may have a tie
         self.mending = False
         self._forget()
 
@@ -87,7 +87,7 @@ class Differentiating(Trace):
         return out
 
     def _reckon(self) -> None:
-        """Count the memory that the latest steps hold."""
+        """Charge the latest steps to the memory budget, and drop the history if it is exceeded."""
         if state.on_growth:
             state.on_growth(self.slots)
         latest, self._counted = self.steps[self._counted :], len(self.steps)
@@ -109,7 +109,7 @@ class Differentiating(Trace):
         return found and Origin(*found[:3])
 
     def same(self, first: Source, second: Source) -> bool:
-        """Whether two values are known to be one function of the inputs."""
+        """Whether two values are known to be the same function of the inputs."""
         pending, seen = [(first, second)], set()
         while pending:
             a, b = pending.pop()
@@ -137,7 +137,7 @@ def is_differentiated(value: Value) -> bool:
 
 
 def count_decisions() -> int:
-    """It grows when code reads a differentiated value in a way that leaves no derivative."""
+    """A counter of the non-differentiable operations, such as comparisons, applied to differentiated values."""
     return sum(trace.decisions for trace in state.traces if isinstance(trace, Differentiating))
 
 

@@ -1,4 +1,4 @@
-"""Whose code is this? The one answer, by the name of its module."""
+"""Classifies a module as the user's, a library's or ours. Every such decision goes through this file."""
 
 import enum
 import functools

@@ -43,7 +43,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 class cached_property(functools.cached_property[T]):
-    """That of ``functools``, which until Python 3.12 holds one lock for all instances while it computes."""
+    """``functools.cached_property`` without its lock, which until Python 3.12 is shared by all instances."""
 
     def __init__(self, function: Callable[[Any], T]) -> None:
         super().__init__(function)

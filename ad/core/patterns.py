@@ -39,7 +39,7 @@ def chosen(patterns: str | Collection[str], paths: Sequence[str], what: str) -> 
 
 
 def is_table(x: object, params: Any) -> TypeGuard[dict[str, Any]]:
-    """Whether this is a dict whose keys are patterns, and not a tree with the parameters' own keys."""
+    """Whether this is a dict keyed by patterns, as opposed to a tree with the parameters' own keys."""
     if not isinstance(x, dict) or not is_pattern_list(list(x)):
         return False
     own = set(params.keys()) if hasattr(params, "keys") else set()

@@ -12,7 +12,7 @@ _added: dict[int, int] = {}  # by thread
 
 
 def make_room(depth: int) -> None:
-    """For a trace inside so many others."""
+    """Raise the limit if a trace at this nesting depth may need it."""
     thread = threading.get_ident()
     if depth * _FRAMES_PER_LEVEL > sys.getrecursionlimit() - sum(_added.values()) and thread not in _added:
         _added[thread] = _MORE
@@ -20,6 +20,6 @@ def make_room(depth: int) -> None:
 
 
 def give_back() -> None:
-    """A transform returns."""
+    """Restore the limit, once the outermost transform has returned."""
     if _added and not state.traces and (added := _added.pop(threading.get_ident(), 0)):
         sys.setrecursionlimit(max(sys.getrecursionlimit() - added, 1000))

@@ -13,17 +13,17 @@ T = TypeVar("T")
 
 
 class EffectLog:
-    """The results of the effects of one call, by where each comes from and how often that has been reached."""
+    """The results of one call's effects, by origin and in order."""
 
     def __init__(self) -> None:
         self.results: dict[Hashable, list[Any]] = {}
         self.reached = Counter[Hashable]()
         self.is_last = False  # whether no attempt can follow this one
-        self.is_muted = False  # whether this run is one that we have started, which has no effects
+        self.is_muted = False  # set for our own reruns, such as a checkpoint's, which must have no effects
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """The call runs from its start. Inside another call's attempt, what that one logs is part of it."""
+        """One run of the call from its start. A nested call shares the outer call's log."""
         outer = state.log
         log = state.log = outer or self
         before = log.reached.copy()
@@ -43,8 +43,8 @@ def without_output() -> contextlib.AbstractContextManager[None]:
 
 
 def once(origin: Hashable, effect: Callable[[], T], muted: Callable[[], T] | None = None) -> T:
-    """``effect()``, or what it gave if an earlier attempt at this call got as far. If it is only output, ``muted``
-    stands for it in a run without any."""
+    """Run ``effect()``, or replay its result if an earlier attempt at this call already ran it. In a muted run,
+    ``muted()`` is called in its place; without that, the effect is an error."""
     log = state.log
     if log is None:
         return effect()

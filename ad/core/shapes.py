@@ -38,7 +38,7 @@ def transposed(x: Value, axes: Sequence[int]) -> Value:
 
 
 def with_element_rank(x: Value, rank: int) -> Value:
-    """A batched value whose batch elements have leading axes of length one added, as broadcasting would add them."""
+    """A batched value with axes of length 1 inserted after the batch axis, so that each element has this rank."""
     return reshaped(x, (x.shape[0], *(1,) * (rank + 1 - x.ndim), *x.shape[1:]))
 
 
@@ -63,7 +63,7 @@ def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
 
 
 def shifted(axes: Sequence[int]) -> tuple[int, ...]:
-    """The same axes behind a batch axis."""
+    """The same axes, after a batch axis has been put in front."""
     return tuple(axis + 1 for axis in axes)
 
 
@@ -136,7 +136,7 @@ class Broadcast(Linear):
 
 
 class Copy(Linear):
-    """The identity, in memory of its own: what is read from an array that may be edited in place later."""
+    """The identity, as a copy. It protects a value from a later write in place to its source."""
 
     name = "copy"
     cheap = view = True

@@ -18,8 +18,8 @@ _ENTRY_BYTES = 1000  # of Python's objects, for each operation on a tape
 
 
 class Patch(NamedTuple):
-    """A cotangent that touches few elements. ``edit(total, inplace)`` applies it to the sum so far or, with
-    ``of_result``, to the result's own cotangent. This keeps a loop over n elements linear in n."""
+    """A sparse cotangent, given as an edit. ``edit(total, inplace)`` applies it to the operand's cotangent so far or,
+    with ``of_result``, to the result's cotangent. This keeps a loop over n elements linear in n."""
 
     type: ArrayType
     edit: Callable[[Value, bool], Value]
@@ -147,7 +147,7 @@ class Tape(Differentiating):
 
 
 def _at_its_line(pullback: Callable[..., T]) -> Callable[..., T]:
-    """What the pullback records, and the sums that follow it, count as the backward pass of the present line."""
+    """The pullback, with the operations that it records attributed to the backward pass of the current line."""
     line = (state.line or here())._replace(backward=True)
 
     def run(*args: object, **kwargs: object) -> T:
@@ -158,7 +158,8 @@ def _at_its_line(pullback: Callable[..., T]) -> Callable[..., T]:
 
 
 class _Sums:
-    """The cotangents gathered so far, and which of them nothing else refers to."""
+    """The accumulated cotangents, by slot. Those that are ``owned`` have no other reference, so may be edited in
+    place."""
 
     def __init__(self) -> None:
         self.totals: dict[int, Value] = {}
@@ -213,7 +214,7 @@ class _Sums:
 
 
 class _SumsWithSlices(_Sums):
-    """These keep the cotangent of each end of a forward slice, for the pullback that it follows."""
+    """Also keeps the cotangents at the ends of each forward slice, for the pullback that needs them."""
 
     def __init__(self, following: dict[int, list[ForwardSlice]], outputs: Sequence[int]) -> None:
         super().__init__()

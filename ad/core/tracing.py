@@ -31,7 +31,7 @@ Handlers = tuple[tuple[type[BaseException], ...], ...]
 
 
 class ArrayType(NamedTuple):
-    """All that is known of a value before it is computed."""
+    """The shape and dtype of a value: its abstract type."""
 
     shape: Shape
     dtype: np.dtype
@@ -61,12 +61,12 @@ def zeros(of: ArrayType) -> Value:
 
 
 def repeated(number: np.generic | Value, shape: Shape) -> Value:
-    """``np.broadcast_to`` for a NumPy scalar, ten times sooner."""
+    """``np.broadcast_to`` for a NumPy scalar, ten times faster."""
     return np.ndarray(shape, number.dtype, number, strides=(0,) * len(shape)) if shape else number  # type: ignore[return-value]
 
 
 def or_zeros(value: Value | None, like: Shaped) -> Value:
-    """Tangents and cotangents are None where they are known to be zero; this gives them a body."""
+    """The value, or zeros if it is None, which stands for a derivative that is known to be zero."""
     return zeros(type_of(like)) if value is None else value
 
 
@@ -75,19 +75,20 @@ class _ThreadState(threading.local):
         self.traces: list[Trace] = []
         self.stage: Trace | None = None  # the innermost graph being recorded
         self.level = 0  # of the innermost trace
-        self.seal = 0  # a write to an array from below this level is an OuterEffect
+        self.seal = 0  # writing to an array that is older than this level raises OuterEffect
         self.refusal: tuple[TraceError, CodeType, int] | None = None
         self.batch_index: Shape = ()  # the position in each enclosing map that NumPy is running
         self.snapshots: dict[Hashable, np.ndarray] = {}
         self.catching: Handlers = ()  # what each of the user's open ``try`` statements would catch
-        self.log: EffectLog | None = None  # of a call that may have to start again
-        self.tape_limit: int | None = None  # in bytes, while a function runs uncompiled in place of compiled code
-        self.on_growth: Callable[[int], None] | None = None  # is told now and then how many values a derivative has
-        self.shown: dict[str, Value] = {}  # the numbers with a derivative that have been turned into text, by that
-        self.line: SourceLine | None = None  # of the operations being recorded again, far from the user's code
-        self.loops: dict[tuple[str, str], str] | None = None  # by line and subject: what became of each loop
+        self.log: EffectLog | None = None  # the effects of a call that may be restarted
+        self.tape_limit: int | None = None  # bytes that a tape may hold while jit has fallen back on Python
+        # Called periodically with the number of differentiated values.
+        self.on_growth: Callable[[int], None] | None = None
+        self.shown: dict[str, Value] = {}  # differentiated numbers that were formatted as text, by that text
+        self.line: SourceLine | None = None  # the user's line to attribute operations to, when a graph is replayed
+        self.loops: dict[tuple[str, str], str] | None = None  # for explain: what became of each loop, by line and topic
         self.unrolling: str | None = None  # which Python loop is being unrolled, and why
-        self.layout_uses = 0  # how often something has been done that may depend on the order of axes in memory
+        self.layout_uses = 0  # counts the operations whose result may depend on memory order
         self.is_jit_off = os.environ.get("FLATGRAD_JIT") == "0"
         self.nans: Any = None  # a NanWatch of primitives/nans.py, under debug.nans
 
@@ -98,7 +99,8 @@ OBJECT_ARRAY = re.compile(r"dtype\('O'\)|object arrays|for the input types|must 
 
 
 def refuse(message: str) -> NeedsValueError:
-    """The error for a refused conversion. It is remembered, because NumPy may replace it with its own."""
+    """The error for a traced value that cannot be made concrete. NumPy may swallow it and raise its own, so it is kept
+    for ``Trace.__exit__`` to raise again."""
     frame = user_frame()
     if function := scipy_function(frame):
         message = (
@@ -127,19 +129,19 @@ class Trace:
 
     name = "a transform"
     concrete = True  # whether Python may branch on its values
-    epitaph: str | None = None  # what to say of its values after its end, if not that they outlived it
-    closer: Callable[[bool], None] | None = None  # called at its end, with whether all went well
-    observes = False  # whether it is jit's own
-    is_open = False  # whether the code that it records may write to arrays from its ``parent``, the stage around it
+    epitaph: str | None = None  # the message for using one of its values after its end, if not the default
+    closer: Callable[[bool], None] | None = None  # called when it ends, with whether it ended without an error
+    observes = False  # whether it is the outermost trace of a jit, which is shown every operation
+    is_open = False  # whether the recorded code may write to arrays of ``parent``, the enclosing stage
     parent: "Trace | None" = None
     is_speculative = False  # whether what it records may never run
-    is_iteration = False  # of a speculative one: whether it records a loop, and not a side of a branch
+    is_iteration = False  # for a speculative trace: whether it records a loop's body or a side of a branch
     line: SourceLine | None = None  # of the user's branch or loop, if it records one
 
     def __init__(self) -> None:
         self.level = next(_levels)
         self.alive = True
-        self.written: dict[Any, Any] = {}  # the storages of older arrays that it has written, with their old values
+        self.written: dict[Any, Any] = {}  # the outer arrays that it has written, with their old values
 
     def process(self, primitive: "Primitive", args: Values, params: Params) -> Any:
         raise NotImplementedError
@@ -152,20 +154,20 @@ class Trace:
         return False
 
     def specialise(self, value: Value) -> np.ndarray | None:
-        """The numbers that a value has in the present call, if this trace is the outermost and knows them. What is
-        recorded from here on then holds only for those, and is guarded accordingly."""
+        """The concrete value in the present call, or None if this trace cannot know it. A guard is recorded, so that
+        the rest of the graph is used only where the value is the same."""
         return None
 
     def peek(self, value: Value) -> np.ndarray | None:
-        """The same numbers without the guard."""
+        """As ``specialise``, but with no guard."""
         return None
 
     def pins(self, line: SourceLine) -> bool:
-        """Whether the outermost trace leaves the decisions at this line to Python."""
+        """Whether branches at this line are specialised on the present call, and not recorded with both sides."""
         return False
 
     def observe(self, primitive: "Primitive", args: Values, results: Values) -> None:
-        """The outermost trace that observes sees each operation of the user's that is recorded."""
+        """Called for each recorded operation of the user's, on the outermost trace that ``observes``."""
 
     def __enter__(self) -> Self:
         self._depth, self._outer_level = len(state.traces), state.level
@@ -201,7 +203,7 @@ class Tracer(ArrayMethods):
     fact: object  # what is known of an integer (numpy/integers.py), or the positions of a mask
 
     def lower(self) -> Value:
-        """The value one level down that holds the same numbers, if the trace is a concrete one."""
+        """The underlying value without this trace's derivative. Only concrete traces have one."""
         raise NotImplementedError
 
     def __bool__(self) -> bool:
@@ -218,7 +220,7 @@ class Tracer(ArrayMethods):
 
 
 class PoisonTracer(Tracer):
-    """What an array holds once its elements can no longer be told. Any use of it is an error that gives the reason."""
+    """The value of an array whose contents are no longer known. Any use is an error that gives the reason."""
 
     __slots__ = ()
 
@@ -244,8 +246,8 @@ TO_SELECT = (
 
 
 def concrete(value: Value | np.generic, advice: str = TO_SELECT) -> np.ndarray:
-    """The numbers in a value, with no derivative. jit specialises its trace on them where it can, and else the
-    error gives advice."""
+    """The value as a plain array, with no derivative. Under jit this specialises the trace, or else raises an error
+    that ends in ``advice``."""
     while isinstance(value, Tracer):
         if not value.owner.concrete:
             if not value.owner.alive:
@@ -269,7 +271,7 @@ def is_weak(value: object) -> bool:
 
 
 def with_weak(value: Any, weak: bool) -> Value:
-    """The same scalar, promoting as a Python number does or as an array does."""
+    """The same scalar, made weak (promoting as a Python number does) or strong (as an array does)."""
     if is_weak(value) == weak:
         return value
     if not isinstance(value, Tracer):
@@ -296,7 +298,7 @@ class Routine(NamedTuple):
 
     @property
     def is_foreign(self) -> bool:
-        """Whether it calls a library of the host's, which a GPU cannot."""
+        """Whether it calls a host library, and so cannot run on a GPU."""
         return self.header in ("lapack.h", "fourier.h", "draws.h")
 
 
@@ -317,10 +319,10 @@ class Primitive:
     total = False  # it cannot fail, so it may run where the program would have skipped it
     cheap = False  # computing it again costs no more than saving it
     view = False  # it only rearranges its operand
-    # For one that is not smooth everywhere: from a differentiated result, an equal one with a better derivative.
+    # A rule for kinks: given its differentiated result, an equal value with a better derivative (primitives/kinks.py).
     mend: Callable[..., Value] | None = None
-    may_tie = False  # primitives/special_points/ looks at it
-    needs_forward_slice = False  # its pullback also takes an SliceCotangents, to run what followed it again
+    may_tie = False  # it may decide a branch by an exact tie; see primitives/special_points/
+    needs_forward_slice = False  # its pullback also takes SliceCotangents, to replay the operations after it
     accumulates = False  # its pullback takes the operands' cotangents so far, and adds to them
 
     def __call__(self, *args: Operand, **params: object) -> Any:
@@ -369,7 +371,8 @@ class Primitive:
         return False
 
     def in_parallel(self, *args: Any, **params: Any) -> Value:
-        """The result by other primitives, for a GPU, where a routine has one thread. Constants are short or uniform."""
+        """The same result from other primitives. A GPU prefers that to a C routine, which would get one thread. Any
+        constant array in it must be short or uniform."""
         raise NotImplementedError
 
     def __repr__(self) -> str:

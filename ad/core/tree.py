@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 Tree = Any
 
-# A node's type is its Kind's business, and so is its meta: what it takes, besides the children, to build it again.
+# A node's meta is whatever its Kind needs, besides the children, to rebuild it.
 _Flatten = Callable[[Any], tuple[Iterable[Tree], Hashable]]
 _Unflatten = Callable[[Any, Sequence[Any]], Tree]
 _Names = Callable[[Any], Sequence[Hashable]]
@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     names: _Names | None = None
     keyed: bool = False  # children are matched by name, in any order
     project: Callable[..., Tree] | None = None  # (meta, cotangent): a cotangent of another layout, in this one
-    wraps_a_leaf: bool = False  # the user's own trees have a leaf in its place, so all that they give is projected
+    wraps_a_leaf: bool = False  # users see a leaf here, so whatever they pass in its place is projected
 
 
 class Structure(NamedTuple):
@@ -131,7 +131,7 @@ _KINDS: dict[type, Kind | None] = {
 
 # Asked once about each new type. They cover libraries that are imported lazily, such as scipy.sparse.
 RESOLVERS: list[Callable[[type], Kind | None]] = []
-known_kind = _KINDS.get  # quicker than ``kind_of``, for a class that has been met
+known_kind = _KINDS.get  # faster than ``kind_of``, for a class that has been seen before
 
 
 def kind_of(cls: type) -> Kind | None:

@@ -1,4 +1,4 @@
-"""The cost model: roughly how many additions an operation takes the time of. Every level of the compiler uses it."""
+"""The cost model: rough times, in units of one addition. Passes on graphs and on kernels share it."""
 
 import math
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ def size(atom: Atom) -> int:
 
 
 def touched(node: Node) -> int:
-    """The elements of the largest array that a node goes through."""
+    """The number of elements in the largest array that a node traverses."""
     if node.primitive in (scatter, update):
         return size(node.inputs[1])
     if node.graphs:

@@ -1,4 +1,4 @@
-"""A long function is cut into parts, since a C compiler takes more than linear time over one function."""
+"""Outlining: splits a long function into parts, since C compilers take superlinear time on one function."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ class _Sized(NamedTuple):
 
 
 def _own_size(statement: Statement) -> int:
-    """With that of the functions that are pasted into it."""
+    """A statement's size, including the functions inlined into it but not its nested bodies."""
     value = getattr(statement, "value", None)
     if isinstance(value, ir.Apply) and isinstance(value.operator, Elementwise):
         return value.operator.cost * (4 if getattr(value.args[-1].dtype, "kind", "") == "c" else 1)
@@ -39,14 +39,14 @@ def _size(body: Body) -> int:
 
 
 def _is_declaration(statement: Statement) -> bool:
-    """Whether it gives the same wherever it stands."""
+    """Whether a statement is a declaration that can be moved anywhere before its uses."""
     if isinstance(statement, ir.Point):
         return all(name.dtype is Handle.BYTE for name in walks.used(statement))
     return isinstance(statement, ir.Alloc) or (isinstance(statement, ir.Let) and type(statement.value) is ir.Const)
 
 
 def _declared_late(body: list[_Sized]) -> Iterator[_Sized]:
-    """So that a name that one part needs is that part's own."""
+    """Sink declarations to their first use, so that a name that only one part needs is local to it."""
     waiting: dict[Scalar | Pointer, _Sized] = {}
     for own in body:
         if _is_declaration(own.statement):
@@ -83,7 +83,7 @@ def _statement(statement: Statement) -> _Sized:
 
 
 def _body(body: Body) -> tuple[Body, int]:
-    """With the size of what is left in place."""
+    """The body, outlined if it is long, and the size of what remains in place."""
     sized = list(map(_statement, body))
     if (size := sum(own.size for own in sized)) <= _LONGEST_BODY:
         return [own.statement for own in sized], size
@@ -91,7 +91,7 @@ def _body(body: Body) -> tuple[Body, int]:
 
 
 def outline(function: Procedure) -> Procedure:
-    """The last pass: no other knows that what a part defines is seen after it."""
+    """This must be the last pass: no other knows that names defined in an outlined part stay visible after it."""
     if _size(function.body) <= _LONGEST_WHOLE:
         return function
     return dataclasses.replace(function, body=_body(function.body)[0])

@@ -16,7 +16,8 @@ _COSTLY = 8
 
 
 class _Frame:
-    """``fields`` are the names of more than one function. Those that are ``local`` have a variable at this point."""
+    """``fields`` are the names that several parts use. Those in ``local`` also have a C variable at the current
+    point."""
 
     def __init__(self, body: Body) -> None:
         self.fields: dict[Name, None] = {}
@@ -63,8 +64,8 @@ def _declared(name: Name, text: str) -> str:
 
 
 class PartsRenderer(Renderer):
-    """A name that never changes is a variable where it is defined, and is copied to its field. A loop that is not cut
-    works on variables only."""
+    """An immutable name is a C variable where it is defined, and is copied to its field. A loop that is not split works
+    on C variables only."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -82,7 +83,7 @@ class PartsRenderer(Renderer):
         return f"frame->{own}" if frame and thing in frame.fields and thing not in frame.local else own
 
     def expr(self, expr: ir.Expr) -> str:
-        """Outside the loops that are left whole, a long formula is written once and called."""
+        """Outside unsplit loops, a long formula becomes a function, so that its text is compiled once."""
         if not self._frame or self._frame.is_in_loop or not isinstance(expr, ir.Apply) or not _is_long(expr):
             return super().expr(expr)
         operands = [Scalar(arg.dtype) for arg in expr.args]

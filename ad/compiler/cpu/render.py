@@ -19,8 +19,8 @@ _HEAVY = 2**22  # multiplications from which any product does
 
 
 def _wide_strides(loop: ir.Statement) -> dict[tuple[ir.Expr, int], None]:
-    """The terms of the indices by which a long vector loop reads elements that lie far apart. GCC fetches those one by
-    one if it does not know the stride, and otherwise gives up the whole loop."""
+    """The large-stride index terms of a long SIMD loop. GCC gathers such elements if the stride is hidden from it, but
+    gives up vectorising the loop if it knows the stride."""
     if not isinstance(loop, ir.For) or loop.kind is not LoopKind.LANES or len(loop.body) < _LONG_LOOP:
         return {}
     named = [s.name for s in loop.body if isinstance(s, ir.Let) and (loop.counter, 1) in getattr(s.value, "terms", ())]
@@ -32,8 +32,8 @@ def _wide_strides(loop: ir.Statement) -> dict[tuple[ir.Expr, int], None]:
 
 
 class CpuRenderer(PartsRenderer):
-    """``entry`` names the program's function. With ``lines``, the code keeps the number of the user's line that it
-    is at where ``fg_position`` points, and the lines are added to that dict."""
+    """``entry`` names the program's function. With ``lines``, the code stores the number of the user's current line at
+    ``fg_position`` for the profiler, and the lines are numbered in that dict."""
 
     def __init__(self, main: Procedure, vector_bytes: int, lines: dict[SourceLine | None, int] | None = None) -> None:
         super().__init__(Source("cpu.h", "base.h", "context.h", *["profile.h"] * (lines is not None)))

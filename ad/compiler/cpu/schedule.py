@@ -35,15 +35,15 @@ from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.primitives.elementwise import TABLE
 
 THREADS_FROM = 400_000  # operations from which a step is worth sharing out
-_SCANNED = 256  # elements of a check from which it first asks whether any fails
+_SCANNED = 256  # elements from which a check first tests, in SIMD, whether any element fails
 _MASKED_ROW = 128  # elements up to which the ends of a row are masked, and not left to the code for edges
 _CHUNKS = 32  # per kernel
-_OWN_CODE = 64  # kernels outside loops, up to which each has its length in its code
+_OWN_CODE = 64  # kernels outside loops, up to which each is specialised on its length
 
 
 def _interleaved(kernel: Kernel) -> Kernel:
-    """A scatter-add takes a few stretches of its terms in turn. With sorted indices, each addition would otherwise
-    wait for the one before it to go through memory."""
+    """Interleave a few segments of a scatter-add's terms. With sorted indices, each addition would otherwise wait for
+    the previous one's store."""
     writes = [op for op in kernel.ops if op.kind not in ("load", "apply")]
     length, *rest = kernel.shape or (1,)
     ways = next((n for n in (4, 3, 5, 2) if length % n == 0), 1)
@@ -62,7 +62,7 @@ def _of_integers(name: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
 
 
 def _row_of(chunks: ir.For, ahead: int, rows: int) -> ir.Expr:
-    """Where a chunk starts, if they share so many rows evenly."""
+    """The first row of a chunk, or of the next with ``ahead``, when the chunks share ``rows`` evenly."""
     return _of_integers("floor_divide", ir.affine((chunks.counter, rows), offset=ahead * rows), chunks.stop)
 
 
@@ -127,7 +127,7 @@ class CpuSchedule(Sequencer):
         return [dataclasses.replace(shared, body=[*shared.body, *calls])] if shared else body + calls
 
     def _if_any_fails(self, kernel: Kernel) -> list[Statement]:
-        """The search for the first failure has no vectors."""
+        """Run a check's scalar search for the first failure only if a vectorised scan finds one."""
         ok, passes = kernel.ops[-1].args[0].view, View.new(ArrayType((), np.dtype(bool)))
         scan = (operations.reduce(TABLE["minimum"], ok, passes, tuple(range(len(ok.shape)))) or [])[0]
         room, fails = ir.Alloc(self.new(passes.buffer), 1), ir.Apply(TABLE["invert"], [self.scalar(passes)], ir.BOOL)

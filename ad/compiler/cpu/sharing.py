@@ -21,7 +21,7 @@ def outside_maps(steps: Iterable[Step]) -> Iterator[Step]:
 
 
 def split_large_steps(block: Block) -> None:
-    """Turn each into a map over parts of its result, and a step for the rest."""
+    """Split each large product or routine into a map over parts of its result, and a step for the remainder."""
     steps: list[Step] = []
     for step in block.steps:
         for inner in () if isinstance(step, MapStep) else step.blocks:
@@ -67,7 +67,7 @@ def _parts(product: ProductStep) -> list[Step]:
     if by_columns or c.shape[0] < 2 * _ROWS:
         a, b, c = (view.select([1, 0]) for view in (b, a, c))
     length, least = c.shape[0], _COLUMNS if c is not product.c else _ROWS
-    if c.shape[1] <= THIN and a.strides[0] == 1:  # memory is quick only in long runs
+    if c.shape[1] <= THIN and a.strides[0] == 1:  # memory bandwidth needs long contiguous runs
         least = max(least, min(_RUN // a.dtype.itemsize, length // 2))
     if length < 2 * least:
         return [product]

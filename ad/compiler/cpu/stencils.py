@@ -1,4 +1,4 @@
-"""A kernel that reads shifted or padded arrays: its inside, where no read needs a test, and its edges."""
+"""Splits a kernel that reads shifted or padded arrays into an interior without bounds tests, and its edges."""
 
 import dataclasses
 import itertools

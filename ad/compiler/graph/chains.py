@@ -1,4 +1,4 @@
-"""Following one array through the edits that are made to it, into loops and branches too."""
+"""Def-use chains that follow an array through its updates, into loops and branches too."""
 
 from collections import defaultdict
 
@@ -9,7 +9,7 @@ from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.elementwise import accumulate, add, subtract
 from flatgrad.ad.primitives.indexing import scatter, update
 
-Links = dict[Var, int]  # for a node's result, the operand of which it is an edited version
+Links = dict[Var, int]  # maps a node's result to the position of the operand that it updates
 _Use = tuple[Node | None, int]  # an operand of a node, or with None an output of the graph
 Uses = dict[Var, list[_Use]]
 
@@ -24,7 +24,8 @@ def uses_in(graph: Graph) -> Uses:
 
 
 def added_to(uses: Uses, use: _Use, links: Links) -> int | None:
-    """The output that this operand ends in, if terms are added to it on the way and nothing else reads it."""
+    """Follow an accumulator from this use. Returns the output that it reaches if it is only added to on the way, and
+    otherwise None."""
     found: Links = {}
     node, position = use
     while node is not None:
@@ -57,7 +58,7 @@ def _sum_made_by(node: Node, position: int, links: Links) -> Var | None:
 
 
 def written_into(graph: Graph, atom: Atom, links: Links) -> int | None:
-    """The input of which this value is a version with some parts written."""
+    """The input that this value is an updated version of, if any."""
     while type(atom) is Var and atom in graph.makers:
         node = graph.makers[atom]
         position = overwritten_by(node, node.outputs.index(atom), links)
@@ -68,7 +69,7 @@ def written_into(graph: Graph, atom: Atom, links: Links) -> int | None:
 
 
 def overwritten_by(node: Node, result: int, links: Links) -> int | None:
-    """The operand of which this result is such a version."""
+    """The operand that this result is an updated version of, if any."""
     if node.primitive in (update, scatter):
         return 0
     if node.primitive is loop and 1 <= result <= node.params["sizes"].carry:

@@ -1,4 +1,4 @@
-"""A nest of independent loops as one map, which has a batch element for each iteration of the innermost."""
+"""Loop collapsing, for a GPU: a nest of independent loops becomes one map over all its innermost iterations."""
 
 from flatgrad.ad.compiler.graph import divergence, vectorise
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
@@ -12,7 +12,7 @@ from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import Miss
 
-_ROOM = 2**24  # elements that all batch elements together may hold, with their parts of the adjoints of what they share
+_ROOM = 2**24  # elements that the map may hold in all, with each iteration's part of the adjoints of shared arrays
 _REPEATED = 64  # elements of an outer iteration's array, of which each inner one may get a copy
 
 
@@ -56,7 +56,7 @@ def _is_straight_but_for(graph: Graph, kind: object) -> bool:
 def collapsed(
     graph: Graph, constants: Values, stacks: Values, miss: Miss | None, inner: Rewriter
 ) -> tuple[list[Value], list[bool]]:
-    """As ``vectorise.as_map``, for a graph whose loops ``inner`` makes maps of."""
+    """As ``vectorise.as_map``, for a graph whose own loops ``inner`` turns into maps."""
     if not _is_straight_but_for(graph, loop):
         raise UnsuitedError
     body = stage(lambda *args: inner.run(graph, args), list(map(type_of, graph.inputs)))

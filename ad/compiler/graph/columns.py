@@ -1,7 +1,8 @@
-"""Arrays of a few elements for each of many, such as points in space or the components of a field, become columns.
+"""Array of structures to structure of arrays: an array with short axes, such as points in space or a field's
+components, is split into one *column* for each element of those axes.
 
-Sums and products along the short axes are then straight-line code on columns, all of one shape, which fuses into one
-kernel with its intermediates in registers. The zeros and ones of a constant, as of a Jacobian's basis, fold away.
+Sums and products along the short axes become straight-line code on columns of one shape, which fuses into one kernel
+with its intermediates in registers. The zeros and ones of a constant, such as a Jacobian's basis, fold away.
 """
 
 import functools
@@ -20,10 +21,10 @@ from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, add, has
 from flatgrad.ad.primitives.indexing import as_index, gather, slice_, update
 from flatgrad.ad.primitives.products import matmul
 
-_TINY, _SHORT = 4, 16  # the longest axes that are computed on, and only moved, column by column
+_TINY, _SHORT = 4, 16  # the longest axis that is split for arithmetic, and for data movement
 _FIELD = 1024  # elements of a component, from which short axes are computed on too
 _MOST_COLUMNS = 48  # of one array
-_MOST_OPERATIONS = 4000  # that one connected stretch may come to
+_MOST_OPERATIONS = 4000  # that one connected component may expand to
 _MOVES = (shapes.reshape, shapes.transpose, shapes.broadcast, shapes.concatenate, slice_, update, accumulate)
 
 
@@ -50,7 +51,7 @@ def _before_long(shape: Shape) -> list[tuple[int, int]]:
 
 
 def _splits(node: Node, longest: int = _TINY) -> bool:
-    """Whether a node treats the elements along its long axes alike and apart, or sums over them."""
+    """Whether a node can be split: it acts uniformly and independently along its long axes, or reduces over them."""
     primitive, params = node.primitive, node.params
     if len(node.outputs) != 1 or not node.inputs:
         return False
@@ -74,13 +75,13 @@ def _splits(node: Node, longest: int = _TINY) -> bool:
 
 
 def _mixes(node: Node) -> bool:
-    """Whether it combines columns, which keeps what comes before and after it in separate kernels."""
+    """Whether a node combines columns, which unsplit would stop fusion across it."""
     is_sum = node.primitive in COMBINERS and any(1 < node.inputs[0].shape[a] <= _TINY for a in node.params["axes"])
     return is_sum or node.primitive is matmul
 
 
 def _fills_a_field(node: Node) -> bool:
-    """Whether it puts a large array together from several components, which were computed one by one."""
+    """Whether a node assembles a large array from components that were computed one by one."""
     if node.primitive not in (update, shapes.concatenate) or not (shape := node.outputs[0].shape):
         return False
     is_one = len(node.inputs) == shape[0] if node.primitive is not update else type(node.params["region"][0]) is int
@@ -88,7 +89,7 @@ def _fills_a_field(node: Node) -> bool:
 
 
 def _chosen(graph: Graph, is_reason: Callable[[Node], bool], longest: int) -> set[Var]:
-    """The results of the nodes to split: the connected stretches in which one gives reason to."""
+    """The results of the nodes to split: the connected components that contain a node for which ``is_reason``."""
     if not any(map(is_reason, graph.nodes)):
         return set()
     nodes = {node.outputs[0]: node for node in graph.nodes if _splits(node, longest)}
@@ -127,8 +128,8 @@ def _each(f: Callable[..., Atom], *grids: np.ndarray) -> np.ndarray:
 
 
 class _Splitter:
-    """A column is an atom with the long axes alone, of which those that it is the same along may have length 1, or a
-    scalar."""
+    """A column is a scalar, or an atom with only the long axes. An axis along which it is constant may have length
+    1."""
 
     def __init__(self, graph: Graph, constants: dict[Var, Any]) -> None:
         self.graph, self.constants, self.build = graph, constants, Builder(False, math.inf)
@@ -152,7 +153,7 @@ class _Splitter:
         return Graph(self.graph.inputs, build.nodes, list(map(self._whole, self.graph.outputs)))
 
     def _whole(self, atom: Atom) -> Atom:
-        """Each column is contiguous in it."""
+        """The atom reassembled from its columns, each of which is contiguous in it."""
         if type(atom) is Var and atom not in self.wholes:
             build, long = self.build, _long_axes(atom.shape)
             length, short = [atom.shape[a] for a in long], [a for a in range(len(atom.shape)) if a not in long]
@@ -179,7 +180,7 @@ class _Splitter:
         return grid
 
     def _aligned(self, atom: Atom, shape: Shape) -> np.ndarray:
-        """Its columns, as they broadcast to those of this shape."""
+        """The atom's columns, reshaped to broadcast against those of an array of this shape."""
         own = [axis + len(shape) - len(atom.shape) for axis in _long_axes(atom.shape)]
 
         def aligned(column: Atom) -> Atom:
@@ -228,7 +229,7 @@ class _Splitter:
         return x.reshape(shape)
 
     def _sum(self, node: Node) -> Elementwise:
-        """A derivative's, which drops the zeros that it starts from."""
+        """The addition to use. In a backward pass it is ``accumulate``, which lets zero terms be dropped."""
         is_derivative = node.outputs[0].dtype.kind in "fc" and node.line is not None and node.line.backward
         return accumulate if is_derivative else add
 
@@ -248,7 +249,7 @@ class _Splitter:
         return found
 
     def _gathered(self, node: Node) -> np.ndarray:
-        """Each column from a slice of the array, for which an index that is a constant is used at once."""
+        """Gather each column from a slice of the array. Constant indices go into the slice."""
         x, axes, build = self._whole(node.inputs[0]), node.params["axes"], self.build
         others = [axis for axis in range(len(x.shape)) if axis not in axes]
         indices, found = list(map(self._columns, node.inputs[1:])), list[Atom]()
@@ -268,7 +269,8 @@ class _Splitter:
 
 
 def by_columns(graph: Graph, captured: Sequence[Any] = ()) -> Graph:
-    """``captured`` has the values of the graph's first inputs, or None. It has no calls left in it."""
+    """Split a graph whose calls have been inlined. ``captured`` has the values of its first inputs, or None for
+    each."""
     if not any((_mixes(node) and _splits(node)) or _fills_a_field(node) for node in graph.walk()):
         return graph
     known = {var: x for var, x in zip(graph.inputs, captured, strict=False) if x is not None}

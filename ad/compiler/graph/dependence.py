@@ -1,4 +1,4 @@
-"""Which iterations of a counted loop meet in which elements of the arrays that it carries."""
+"""Dependence analysis: which iterations of a counted loop access the same elements of the arrays that it carries."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -18,11 +18,11 @@ from flatgrad.ad.primitives.elementwise import add, multiply, negative, subtract
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 
 _NEAR_THE_DATA = 4
-_LOOK_BACK = 200  # nodes before a loop, among which the makers of its indices are sought
+_LOOK_BACK = 200  # how many nodes before a loop are searched for the definitions of its indices
 
 
 class LinearForm(NamedTuple):
-    """An integer as ``offset`` plus multiples of unknown ones."""
+    """An affine expression: ``offset`` plus integer multiples of unknowns."""
 
     terms: frozenset[tuple[Hashable, int]]
     offset: int
@@ -65,7 +65,7 @@ def _combined(node: Node, forms: Sequence[LinearForm]) -> LinearForm | None:
 
 
 class ArrayUse(NamedTuple):
-    """A read or a write of part of an array. ``place`` has the index on each axis that has just one."""
+    """A read or write of part of an array. ``place`` gives the index on each axis that is indexed by a scalar."""
 
     node: Node
     place: dict[int, LinearForm]
@@ -78,7 +78,7 @@ class ArrayUse(NamedTuple):
 
 @dataclass
 class Versions:
-    """All that an iteration does with a carried array. ``versions`` are the array before and after each write."""
+    """Every access of one iteration to a carried array. ``versions`` are its SSA values before and after each write."""
 
     versions: set[Var]
     accesses: list[ArrayUse]
@@ -89,21 +89,21 @@ class Versions:
 
 
 def is_plain(node: Node) -> bool:
-    """Whether a loop has neither tapes nor a policy."""
+    """Whether a loop runs forwards, with no tapes and no checkpoint policy."""
     p = node.params["sizes"].operands(node.inputs)
     return not (p.xs or len(node.outputs) > 1 + len(p.carry) or node.params["reverse"] or node.params["reversal"])
 
 
 def counted_loop(node: Node) -> int | None:
-    """The number of iterations of such a loop, if that is known and it cannot end early."""
+    """The trip count of a plain loop, if it is a constant and the loop has no early exit."""
     limit, *going = [*node.inputs[:2], node.graphs[0].outputs[0]]
     return int(limit) if is_plain(node) and not variables([limit, *going]) and all(going) else None
 
 
 @dataclass(frozen=True)
 class CountedLoop:
-    """A loop of at most ``count`` iterations. Its body goes from the counter and the carry to the next carry, and
-    perhaps further results."""
+    """A loop of at most ``count`` iterations. Its body maps the counter and the carry to the next carry, perhaps
+    followed by further results."""
 
     count: int
     body: Closure
@@ -127,7 +127,7 @@ class CountedLoop:
 
     @cached_property
     def invariants(self) -> dict[Hashable, Value]:
-        """The unknowns that come from outside the loop."""
+        """The loop-invariant unknowns of the affine forms found so far, with their values."""
         return {}
 
     @cached_property
@@ -154,23 +154,25 @@ class CountedLoop:
         return LinearForm.of(unknown)
 
     def affords(self, elements: int, spare: int) -> bool:
-        """Whether so many for each iteration stay within ``spare``, or near the size of the arrays that it has."""
+        """Whether temporaries of this many elements per iteration fit in ``spare``, or are comparable to the loop's own
+        arrays."""
         return self.count * elements <= max(spare, _NEAR_THE_DATA * max(math.prod(x.shape) for x in self.graph.inputs))
 
     def form(self, atom: Atom) -> LinearForm:
         return _form(atom, self._forms)
 
     def is_fixed(self, form: LinearForm) -> bool:
-        """Whether an index is the same throughout one iteration, and known before it."""
+        """Whether an index depends only on the counter and on loop invariants."""
         return all(unknown is self.counter or unknown in self.invariants for unknown, _ in form.terms)
 
     def is_checked(self, form: LinearForm) -> bool:
-        """Whether an index may be out of bounds where it is not used. One without a check has been shown not to be."""
+        """Whether an index has a bounds check, and so may be out of bounds. One without a check has been proved in
+        bounds."""
         checks = [node for node in self.graph.walk() if node.primitive is check]
         return any(is_anonymous(node.params) or form in map(self.form, node.inputs[1:]) for node in checks)
 
     def value(self, form: LinearForm, i: Value) -> Value:
-        """Of such an index."""
+        """The value in iteration ``i`` of an index that ``is_fixed``."""
         total: Value = np.int64(form.offset)  # type: ignore[assignment]
         known = {**self.invariants, self.counter: i}
         for unknown in (unknown for unknown in known if form.factor(unknown)):
@@ -178,12 +180,12 @@ class CountedLoop:
         return total
 
     def span(self, form: LinearForm) -> tuple[int, int]:
-        """The least and the greatest value of an index, its other unknowns aside."""
+        """The range of an index over all iterations, ignoring its unknowns other than the counter."""
         low, high = sorted((0, form.factor(self.counter) * (self.count - 1)))
         return form.offset + low, form.offset + high
 
     def step(self, k: int) -> int | None:
-        """What each iteration adds to a carried integer, if that is a constant."""
+        """The step of carry ``k`` if it is an induction variable, and otherwise None."""
         var, out = self.carry[k], self.graph.outputs[k]
         if not _is_integer(var):
             return 0 if out is var else None
@@ -191,18 +193,19 @@ class CountedLoop:
         return None if change.terms else change.offset
 
     def chain(self, k: int) -> Versions | None:
-        """None unless an iteration only reads and writes parts of this array."""
+        """The accesses to carry ``k``, or None if the body uses it other than by indexed reads and writes."""
         chain = Versions({self.carry[k]}, [])
         ends = self._follow(self.graph, chain, False)
         return chain if ends == [k] else None
 
     def reads(self, constant: Var) -> list[ArrayUse]:
-        """Of parts of a constant, up to its first other use."""
+        """The indexed reads of a loop-invariant array, up to its first use of another kind."""
         self._follow(self.graph, chain := Versions({constant}, []), False)
         return [access for access in chain.accesses if access.node.primitive is gather and not chain.is_written]
 
     def _follow(self, graph: Graph, chain: Versions, is_conditional: bool) -> list[int] | None:
-        """The outputs that are versions of the array."""
+        """Add the graph's accesses to ``chain``. Returns the outputs that are versions of the array, or None at an
+        unknown use."""
         versions = chain.versions
         for node in graph.nodes:
             if not (places := [k for k, atom in enumerate(node.inputs) if type(atom) is Var and atom in versions]):
@@ -234,7 +237,8 @@ class CountedLoop:
         return {axis: self.form(index) for axis, index in pairs if not index.shape}
 
     def never_sees(self, read: ArrayUse, write: ArrayUse) -> bool:
-        """Whether a read gets nothing from this write, in its own iteration or from an earlier one."""
+        """Whether there is no flow dependence from this write to this read, within an iteration or from an earlier
+        one."""
         shared = read.place.keys() & write.place.keys()
         return any(self._misses(read.place[axis], write.place[axis]) for axis in shared)
 

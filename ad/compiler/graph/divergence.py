@@ -11,7 +11,7 @@ from flatgrad.ad.primitives.indexing import gather, scatter
 
 
 def widest_varying(graph: Graph, flags: Flags) -> int:
-    """The elements of the largest array that depends on the flagged inputs."""
+    """The size of the largest array that depends on the flagged inputs."""
     reached, found = set(select(graph.inputs, flags)), 1
     for node in graph.nodes:
         if any(marks := [type(atom) is Var and atom in reached for atom in node.inputs]):
@@ -22,7 +22,8 @@ def widest_varying(graph: Graph, flags: Flags) -> int:
 
 
 def _picked(graph: Graph, flags: Flags) -> tuple[int, int]:
-    """The elements that are read or written at indices that depend on the flagged inputs, and the arithmetic."""
+    """The number of elements that each lane must gather, scatter or compute by itself, and the arithmetic that
+    vectorises."""
     reached, picks, arithmetic = set(select(graph.inputs, flags)), 0, 0
     for node in graph.nodes:
         marks = [type(atom) is Var and atom in reached for atom in node.inputs]
@@ -45,7 +46,6 @@ def _picked(graph: Graph, flags: Flags) -> tuple[int, int]:
 
 
 def suits_lanes(graph: Graph, flags: Flags) -> bool:
-    """For a graph whose flagged inputs differ between lanes: whether its arithmetic outweighs the elements that each
-    lane must fetch or compute by itself."""
+    """Whether a graph whose flagged inputs differ between lanes has enough arithmetic to outweigh its per-lane work."""
     picks, arithmetic = _picked(graph, flags)
     return PICK * picks <= arithmetic

@@ -1,4 +1,4 @@
-"""How each primitive runs on a block of the rows of its operands."""
+"""Tiling rules: how each primitive runs on a tile of its operands' rows."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,14 @@ from flatgrad.ad.primitives.windows import unfold
 
 _SHARED_MATRIX = 2**14  # elements up to which a matrix may be read, or added to, by every block
 _FEWEST_ROWS = 16  # of a block in a product
-_CACHED_MATRIX, _MANY_ROWS = 2**18, 192  # the same, where so many rows make up for fetching it
-_TERMS = 4  # for each element of a total, from which blocks may have totals of their own
+# The same limit for tiles with so many rows that they amortise loading the matrix.
+_CACHED_MATRIX, _MANY_ROWS = 2**18, 192
+_TERMS = 4  # terms per element of a scatter-add from which each tile may have its own partial result
 
 
 class Blocks(NamedTuple):
-    """So many of the same length. With ``only``, just axes of that length are divided, and some rows are left over."""
+    """``number`` tiles of equal length. With ``only``, just axes of that length are tiled, and some rows are left
+    over."""
 
     number: int
     only: int | None = None
@@ -36,15 +38,15 @@ class Blocks(NamedTuple):
 
 
 class Division(NamedTuple):
-    """The axis along which each operand of a node is divided, and its result. Without one, an operand is shared,
-    and the result is the block's part of a reduction."""
+    """The tiled axis of each operand of a node, and of its result. None for an operand that all tiles share, and for a
+    result that is a partial reduction."""
 
     operands: Sequence[int | None]
     result: int | None
 
 
 def along(node: Node, axis: int) -> Division:
-    """For operands that broadcast to the result."""
+    """Tile an elementwise node along this axis of its result."""
     back = axis - len(node.outputs[0].shape)
     return Division(
         [len(a.shape) + back if a.shape[back:][:1] > (1,) and len(a.shape) >= -back else None for a in node.inputs],
@@ -53,7 +55,7 @@ def along(node: Node, axis: int) -> Division:
 
 
 def division(node: Node, position: int, axis: int, blocks: Blocks) -> Division | None:
-    """How a node goes on from an operand that is divided along this axis."""
+    """How to tile a node whose operand at ``position`` is tiled along ``axis``. None if it cannot be."""
     if len(node.outputs) != 1:
         return None
     primitive, params, x, (out,) = node.primitive, node.params, node.inputs[position], node.outputs

@@ -1,4 +1,4 @@
-"""Splitting a loop into what its iterations can do all at once, before and after, and the recurrence in between."""
+"""Loop fission: a parallel part before the recurrence, the recurrence itself, and a parallel part after it."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -20,10 +20,10 @@ from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 from flatgrad.ad.primitives.products import matmul
 
-# From a graph, the values of its first inputs and stacks of the others: its results, and which are stacks.
+# Runs a graph for all iterations: (graph, constants, stacked inputs) -> (results, which of them are stacked).
 AtOnce = Callable[[Graph, Values, Values], tuple[list[Value], list[bool]]]
-_STACKED = 2**22  # elements that may be kept for all iterations, whatever the size of the data
-_FILLS_VECTORS = 32  # elements from which an operation has nothing to gain from those of other iterations
+_STACKED = 2**22  # elements that the temporaries for all iterations may always have, however small the data
+_FILLS_VECTORS = 32  # elements from which one iteration's operation already fills the SIMD lanes
 
 
 def _may_not_end(node: Node) -> bool:
@@ -31,7 +31,7 @@ def _may_not_end(node: Node) -> bool:
 
 
 def _gains(node: Node) -> bool:
-    """Whether an operation is worth the arrays that it takes to do it for all iterations at once."""
+    """Whether vectorising an operation across iterations pays for the temporaries that it needs."""
     if node.graphs:
         return node.primitive is loop or any(_gains(own) for graph in node.graphs for own in graph.nodes)
     if node.primitive is matmul:
@@ -41,7 +41,8 @@ def _gains(node: Node) -> bool:
 
 
 class Fission:
-    """``before`` and ``after`` have the ids of the nodes that leave the recurrence, and ``sinks`` the carries."""
+    """``before`` and ``after`` hold the ids of the nodes that leave the recurrence. ``sinks`` holds the carries that
+    leave it."""
 
     def __init__(self, whole: CountedLoop) -> None:
         self.whole, self.graph = whole, whole.graph
@@ -57,7 +58,8 @@ class Fission:
         early = {out for node in self.nodes if id(node) in self.before for out in node.outputs}
 
         def leaves(k: int, nodes: list[Node]) -> bool:
-            """An array that the loop both reads as a constant and carries would be copied."""
+            """Whether a sink leaves the recurrence. One that the loop also reads as a constant must, or it would be
+            copied."""
             own, is_read = variables(self._terms(k, nodes)), any(x is whole.start[k] for x in whole.body.captured)
             return is_read or not moved.isdisjoint(own) or (bool(own) and early.issuperset(own))
 
@@ -80,8 +82,12 @@ class Fission:
         return found
 
     def _moved(self) -> tuple[set[int], set[int]]:
-        """A check that needs the carry guards the inner loops, which may rely on it to end. It can follow the
-        recurrence only if all effects leave that, as those of later iterations would come first."""
+        """The nodes that move before the recurrence, and those that move after it.
+
+        An inner loop may rely on a check to terminate, so it stays behind any check that depends on the carry. Such a
+        check moves after the recurrence only if all effects do, since those of later iterations would otherwise precede
+        it.
+        """
         carry, effects = [self.whole.carry[k] for k in self.recurrent], [node for node in self.nodes if node.has_effect]
         dependent = self._descendants(self.opaque, carry)
         if not dependent.isdisjoint(map(id, effects)):
@@ -100,7 +106,7 @@ class Fission:
         return self._ancestors([*(node for node in self.nodes if id(node) in early), *checks]), after
 
     def _require_room(self, stacked: Sequence[Atom]) -> None:
-        """For these values of all iterations, and for the terms of the sinks other than sums."""
+        """Give up unless there is memory for these values and for the terms of non-sum sinks, over all iterations."""
         kept = [
             a
             for k, nodes in self.sinks.items()
@@ -111,14 +117,14 @@ class Fission:
             raise UnsuitedError
 
     def _terms(self, k: int, nodes: Sequence[Node]) -> list[Atom]:
-        """What an iteration gives a sink."""
+        """The values that one iteration contributes to a sink."""
         versions = {self.whole.carry[k], *(node.outputs[0] for node in nodes)}
         atoms = [atom for node in nodes for atom in node.inputs] if nodes else [self.graph.outputs[k]]
         return [atom for atom in atoms if type(atom) is not Var or atom not in versions]
 
     @property
     def obstacle(self) -> SourceLine | None:
-        """The line that makes an iteration wait for the one before."""
+        """The line that carries the dependence between iterations."""
         for k in self.recurrent:
             if line := _last_change(self.graph, self.graph.outputs[k]):
                 return line
@@ -129,7 +135,7 @@ class Fission:
         return [node for node in self.nodes if id(node) in self.before or id(node) in self.after]
 
     def _part(self, given: Sequence[Var], results: Sequence[Atom], effects: Callable[[Node], bool]) -> Graph:
-        """The graph from the constants, the counter and these values to the results."""
+        """The slice of the body that computes ``results`` from the constants, the counter and the ``given`` values."""
         known = set(given)
         nodes = [node for node in self.graph.nodes if not (node.outputs and known.issuperset(node.outputs))]
         needed, kept = set(variables(results)), []
@@ -149,7 +155,7 @@ class Fission:
         return [var for var in dict.fromkeys(read) if var in made]
 
     def run(self, at_once: AtOnce, inner: Rewriter) -> list[Value]:
-        """The carry after the loop. ``inner`` rewrites what is left of it."""
+        """Run the three parts, and return the final carry. ``inner`` rewrites the recurrence's body."""
         whole, constants, numbers = self.whole, self.whole.body.captured, np.arange(self.whole.count)
         terms = [atom for k, nodes in self.sinks.items() for atom in self._terms(k, nodes)]
         if self.is_complete:

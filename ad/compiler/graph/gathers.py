@@ -1,4 +1,4 @@
-"""Graph to graph: a large gather is made again for each elementwise reader, which is cheaper than keeping it."""
+"""Rematerialises a large gather for each elementwise consumer, which is cheaper than storing its result."""
 
 import math
 
@@ -12,7 +12,7 @@ _MOST_READERS = 3
 
 
 def gathered_again(graph: Graph) -> Graph:
-    """Only of a table that is no larger, and that is not written to, since it must then last longer."""
+    """Applies only if the table is no larger than the result and is never written, since its lifetime grows."""
     readers: dict[Var, list[Node | None]] = {}
     for node in [*graph.nodes, None]:
         for var in set(variables(node.inputs if node else graph.outputs)):

@@ -21,7 +21,7 @@ from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate, c
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 
 _PARTS = (slice_, gather, update, scatter)
-# Their results are numbers of the narrow dtype already.
+# The results of these are already representable in the narrow dtype.
 _EXACT = {"where", "negative", "positive", "absolute", "maximum", "minimum", "max", "min", "sign", "copysign"}
 _EXACT |= {"stop_gradient", "untied", "denoised", "shared_extremum", "concatenate", barrier.name}
 # The terms of a derivative, and their sum over a loop's iterations too, keep all the bits of float32.
@@ -84,7 +84,8 @@ def _only_moves(node: Node) -> bool:
 
 
 class _Widening:
-    """Collects the new nodes of one graph. A variable gets each of its forms when that is first needed."""
+    """Builds the float32 version of one graph. A variable is widened, rounded or narrowed when that form is first
+    needed."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []

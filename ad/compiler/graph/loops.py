@@ -1,8 +1,9 @@
-"""The loop optimiser: which transformation each loop of a nest gets.
+"""The loop optimiser: decides which transformation each loop of a nest gets.
 
-From the inside outwards, loops of independent iterations become operations on arrays, as long as those stay about as
-large as the data. Then, from the outside inwards, the first loop that is independent becomes a map, whose batch
-elements run in lanes and on threads. One with a recurrence is split, so that only the recurrence stays.
+The first pass goes from the inside outwards, and turns loops with independent iterations into array operations, as long
+as the arrays stay about as large as the data. The second goes from the outside inwards, and turns the first independent
+loop into a map, which runs in SIMD lanes and on threads. A loop with a recurrence is fissioned, so that only the
+recurrence stays serial.
 """
 
 import contextlib
@@ -39,14 +40,15 @@ from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 
 FEWEST = 8  # iterations that are worth a vector
-SMALLEST_BATCH = 64  # of a map, unless each has much work
+SMALLEST_BATCH = 64  # iterations that are worth a map, unless each has much work
 _MUCH_WORK = 100_000
 _FILLS_GRID = 2**14  # batch elements that keep a GPU busy
-_SPARE = 2**21  # elements of an array for all iterations, whatever the size of the data
+_SPARE = 2**21  # elements that a temporary for all iterations may always have, however small the data
 _IN_CACHE = 2**15  # elements
 _NEAR = 2**17  # elements of arrays that stay in the outer cache
 _THREADED = 2**16  # elements from which an operation has threads of its own
-_MOST_FIELDS, _FIELD, _MOST_UNROLLED = 16, 1024, 1000  # iterations; elements in each; nodes in all
+# To unroll over fields: iterations, elements in each, nodes in all.
+_MOST_FIELDS, _FIELD, _MOST_UNROLLED = 16, 1024, 1000
 _GATHER = 4  # the cost of an element that is read or written by its index
 
 
@@ -71,7 +73,7 @@ def _tried(f: Callable[[], Values]) -> Closure | None:
 
 
 def _is_regular(graph: Graph) -> bool:
-    """Whether arithmetic outweighs the elements that are picked one by one, which a plain loop does as well."""
+    """Whether arithmetic outweighs gathers and scatters, which gain nothing from vectorisation."""
     picks = [node for node in graph.nodes if node.primitive in (gather, scatter) and node.inputs[-1].shape]
     return _GATHER * cost.work(picks) <= cost.work(
         node for node in graph.nodes if isinstance(node.primitive, Elementwise)
@@ -93,7 +95,7 @@ def _may_fail(node: Node) -> Miss | None:
 
 
 def _is_over_fields(node: Node, count: int) -> bool:
-    """Whether it is short and picks large rows by its counter, as a loop over the components of a field does."""
+    """Whether a loop is short and indexes large rows by its counter, as a loop over a field's components does."""
     (graph,), fixed = node.graphs, node.params["sizes"].constants
     if not 0 < count <= _MOST_FIELDS or count * len(graph.nodes) > _MOST_UNROLLED:
         return False
@@ -206,12 +208,13 @@ class _Outermost(Stage):
 
 
 def optimised(f: Callable[[], Values]) -> Values:
-    """``f()``, which records loops. That is left to the outermost loop or branch, which sees the whole nest."""
+    """Call ``f``, which records loops, and optimise them. Only the outermost loop or branch does so, as it sees the
+    whole nest."""
     if state.stage is None or any(trace.is_speculative or type(trace) is _Outermost for trace in state.traces):
         return f()
     closure = _Outermost(None).record(f, [])
     if any(node.primitive is loop and node.params["most"] for node in closure.graph.walk()):
-        # A batch has its own map, and a solver looks into its function for branches.
+        # No maps under vmap, which makes its own, or in a solver's function, whose branches the solver must see.
         may_map = all(
             trace.runs_once if isinstance(trace, Stage) else type(trace) is not Batch for trace in state.traces
         )

@@ -1,6 +1,6 @@
-"""Making the iterations of a loop independent, where what they carry only seems to join them.
+"""Privatisation: removes false dependences by giving each iteration its own row of an array or its own term of a sum.
 
-Afterwards each such carry is a *sink*: nothing reads it but the writes or additions at the top level of the body.
+Each privatised carry becomes a *sink*: nothing reads it except the writes or additions at the top level of the body.
 """
 
 import functools
@@ -22,7 +22,7 @@ from flatgrad.ad.primitives.control.loop import counter
 from flatgrad.ad.primitives.elementwise import add, multiply, negative, subtract, where
 from flatgrad.ad.primitives.indexing import gather, scatter, update
 
-SMALL = 16  # elements of an array that any iteration may have for itself
+SMALL = 16  # elements up to which any array may be privatised
 _WIDEST = 512  # elements of a row that is read at once
 
 
@@ -35,7 +35,7 @@ def _maker(graph: Graph, atom: Atom) -> Node | None:
 
 
 def _splits(graph: Graph, atom: Atom) -> list[tuple[Atom, Atom, bool]]:
-    """The ways to see a value as a total, a term, and whether that is subtracted."""
+    """The ways to decompose a value into (total, term, whether the term is subtracted)."""
     node = _maker(graph, atom)
     if node is None or node.primitive not in (add, subtract) or atom.dtype.kind not in "fciu":
         return []
@@ -45,7 +45,7 @@ def _splits(graph: Graph, atom: Atom) -> list[tuple[Atom, Atom, bool]]:
 
 
 class WithSums(Rewriter):
-    """Gives ``a[i] += v`` and ``s = s + v if c else s`` the form of additions, which read nothing."""
+    """Recognises reductions: rewrites ``a[i] += v`` and ``s = s + v if c else s`` as plain additions to the carry."""
 
     def visit(self, graph: Graph, node: Node, values: Environment) -> Values:
         args = node.operands(values)
@@ -75,7 +75,7 @@ class WithSums(Rewriter):
 
 
 class OwnRow(NamedTuple):
-    """The part of an array that belongs to one iteration, and the accesses that are to it."""
+    """The row of an array that one iteration owns, and the accesses to that row."""
 
     axes: Shape  # those on which it has one index
     versions: set[Var]
@@ -86,7 +86,8 @@ Placed = tuple[OwnRow, dict[int, LinearForm]]  # with its indices
 
 
 def _row(loop: CountedLoop, k: int) -> Placed | None:
-    """Other reads must be of elements that no earlier iteration has written."""
+    """The row of carry ``k`` that each iteration owns, if every other read is of elements that no earlier iteration
+    wrote."""
     if (chain := loop.chain(k)) is None or not (writes := [access for access in chain.accesses if access.is_write]):
         return None
     own = [a for a in chain.accesses if a.is_write or not all(loop.never_sees(a, write) for write in writes)]
@@ -111,8 +112,8 @@ def _is_inside(loop: CountedLoop, form: LinearForm, length: int) -> bool:
 
 
 class OnRows(Rewriter):
-    """Each version of these arrays is just its row. The other reads are of the array as it was before the loop,
-    unless their results are ``given``, by the ids of their nodes."""
+    """Rewrites a body to work on its own row in place of each of these arrays. Reads outside the row use the array from
+    before the loop, unless ``given`` has their result under the id of their node."""
 
     def __init__(self, rows: Sequence[tuple[OwnRow, Value]], given: dict[int, Value] | None = None) -> None:
         self.given = given or {}
@@ -128,7 +129,7 @@ class OnRows(Rewriter):
 
 
 def _within(node: Node, args: Values, chosen: Shape) -> Value:
-    """A gather or a scatter on a row, for which the indices on these axes have been chosen."""
+    """Apply a gather or scatter to a row from which the ``chosen`` axes have already been indexed away."""
     first = 1 + (node.primitive is scatter)
     left = [(axis, index) for axis, index in zip(node.params["axes"], args[first:], strict=True) if axis not in chosen]
     if left:
@@ -150,7 +151,8 @@ class _FromRows(Rewriter):
 
 
 def with_early_reads(loop: CountedLoop) -> CountedLoop:
-    """What inner loops and branches read of an iteration's own row of a constant is read once, at its start."""
+    """Hoist reads of an iteration's own row of a constant out of inner loops and branches, to the start of the
+    iteration."""
     wanted: dict[tuple[int, tuple[tuple[int, LinearForm], ...]], list[Node]] = {}
     for k, var in enumerate(loop.graph.inputs[: len(loop.body.captured)]):
         for access in loop.reads(var) if var.shape else ():
@@ -175,8 +177,8 @@ def with_early_reads(loop: CountedLoop) -> CountedLoop:
 
 
 def with_fixed_rows(loop: CountedLoop) -> CountedLoop:
-    """A row of a carried array that inner loops read, and no iteration writes, is read once, before the loop. An
-    adjoint then finds it there again, and need not save each element that it has read."""
+    """Hoist out of the loop a row of a carried array that inner loops read and no iteration writes. The adjoint can
+    then read the row again, and need not save each element."""
     rows: dict[int, tuple[Value, Shape]] = {}
     for k, var in enumerate(loop.carry):
         chain, found = loop.chain(k) if len(var.shape) > 1 else None, dict[Hashable, Value]()
@@ -212,8 +214,8 @@ def _sum(loop: CountedLoop, k: int, uses: chains.Uses) -> list[Node] | None:
 
 
 def sink(loop: CountedLoop, k: int, uses: chains.Uses) -> list[Node] | None:
-    """The nodes of a carry that no iteration reads: one write or one addition, several additions to parts of it, or
-    none if each iteration replaces it."""
+    """If carry ``k`` is a sink, the nodes that update it: one write, one addition, several scatter-adds, or none if
+    each iteration replaces it. Otherwise None."""
     if not (own := uses[loop.carry[k]]):
         return []
     node, position = own[0]
@@ -229,8 +231,8 @@ def _adds_to_parts(nodes: Sequence[Node]) -> bool:
 
 
 def privatised(loop: CountedLoop, with_large_sums: bool) -> CountedLoop:
-    """A large array to whose parts inner loops or branches add becomes the sum of one such array for each iteration.
-    Only a map can afford that, so it is up to ``with_large_sums``."""
+    """The loop with its induction variables, rows and sums privatised. With ``with_large_sums``, so is a large array to
+    which inner loops or branches scatter-add; only a map can afford a copy of it per iteration."""
     uses, carry = chains.uses_in(loop.graph), range(len(loop.carry))
     steps = {k: step for k in carry if (step := loop.step(k)) is not None}
     if steps:
@@ -251,8 +253,8 @@ def privatised(loop: CountedLoop, with_large_sums: bool) -> CountedLoop:
 
 
 def with_small_rows(loop: CountedLoop) -> CountedLoop:
-    """For a loop that runs in turn: its branches and inner loops get the few elements that they write, in place of
-    the whole array."""
+    """For a serial loop: pass its branches and inner loops only the few elements that they write, not the whole
+    array."""
     rows = {}
     for k, var in enumerate(loop.carry):
         if (found := _row(loop, k)) and _row_size(var, found[1]) <= SMALL and (chain := loop.chain(k)):
@@ -261,7 +263,8 @@ def with_small_rows(loop: CountedLoop) -> CountedLoop:
 
 
 def _with_own(loop: CountedLoop, rows: dict[int, Placed], sums: Sequence[int], sources: Values | None) -> CountedLoop:
-    """Each iteration works on its own rows, and adds to zeros. It reads the ``sources``, or else its carry."""
+    """Rewrite the body to work on its own ``rows``, and to start its ``sums`` from zero. It reads ``sources`` if given,
+    and otherwise the carry."""
 
     def body(i: Value, *whole: Value) -> list[Value]:
         own, places, arrays = list(whole), {}, sources or whole
@@ -279,7 +282,7 @@ def _with_own(loop: CountedLoop, rows: dict[int, Placed], sums: Sequence[int], s
 
 
 def _counted(loop: CountedLoop, steps: dict[int, int], i: Value, carry: Values) -> list[Value]:
-    """The carry, in which what goes up by a constant step is worked out from the counter."""
+    """The carry with its induction variables computed from the counter."""
     own = list(carry)
     for k, step in steps.items():
         own[k] = add(loop.start[k], multiply(i, np.int64(step))) if step else loop.start[k]
@@ -287,6 +290,7 @@ def _counted(loop: CountedLoop, steps: dict[int, int], i: Value, carry: Values) 
 
 
 def _index(loop: CountedLoop, form: LinearForm, i: Value, length: int) -> Value:
-    """An index that no iteration uses may be anything. The row is then put back as it was."""
+    """The index of an iteration's row. An invariant one is clamped, since it may be out of bounds if no iteration uses
+    it; the row is then written back unchanged."""
     index = loop.value(form, i)
     return np.clip(index, 0, length - 1) if not form.factor(loop.counter) and loop.is_checked(form) else index

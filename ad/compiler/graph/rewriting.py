@@ -21,7 +21,8 @@ def values_of(atoms: Sequence[Atom], values: Environment) -> list[Value]:
 
 
 class Rewriter:
-    """As it stands it changes nothing. Loops and branches get new graphs, so their operands may change their types."""
+    """Re-records a graph unchanged; subclasses override what they rewrite. Loops and branches are recorded afresh, so
+    the types of their operands may change."""
 
     def run(self, graph: Graph, args: Values) -> list[Value]:
         values, outer = dict(zip(graph.inputs, args, strict=True)), state.line
@@ -33,7 +34,7 @@ class Rewriter:
         return values_of(graph.outputs, values)
 
     def visit(self, graph: Graph, node: Node, values: Environment) -> Values:
-        """For a rule that looks at what has made a node's operands."""
+        """Override this for a rule that needs to see the producers of a node's operands."""
         return self.node(node, node.operands(values))
 
     def node(self, node: Node, args: Values) -> Values:

@@ -1,8 +1,8 @@
-"""A loop that only searches, as for a nearest neighbour, has the derivative of the one iteration that wins.
+"""A search loop, as for a nearest neighbour, has the derivative of the one iteration that wins.
 
-Each float that it carries is either kept or replaced by a value that no earlier iteration affects. So the loop notes
-which iteration replaced it last, and that value is computed once more for its derivative. Nothing is saved, and no
-loop runs backwards.
+In such a loop each carried float is either kept or replaced by a value that is independent of the carry. The loop
+records which iteration replaced it last, and that iteration is run once more for the derivative. So there are no
+residuals, and no backward loop.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +26,8 @@ Path = dict[Var, int]  # the side that each choice takes, by its first result
 
 
 def _sides(graph: Graph, atom: Atom, kept: Atom) -> Iterator[tuple[Graph, Atom, Atom]]:
-    """What a choice makes the atom of: on each side the graph, the atom, and what stands for ``kept`` there."""
+    """If a select or a branch produces ``atom``, yield for each side its graph, its result, and its name for
+    ``kept``."""
     node = graph.makers.get(atom) if type(atom) is Var else None
     if node and node.primitive is where and not node.inputs[0].shape:
         yield from ((graph, own, kept) for own in node.inputs[1:])
@@ -44,7 +45,7 @@ def _replacements(graph: Graph, atom: Atom, kept: Atom) -> list[Path]:
 
 
 def _flagged(graph: Graph, atom: Atom, kept: Atom, path: Path) -> Graph:
-    """With one more output: whether the path was taken."""
+    """The graph with one more output: whether this path through its branches was taken."""
     node = graph.makers.get(atom) if type(atom) is Var else None
     if node is None or (taken := path.get(node.outputs[0])) is None:
         return Graph(graph.inputs, graph.nodes, [*graph.outputs, np.True_])
@@ -72,7 +73,7 @@ class _Along(Rewriter):
 
 
 def _winner(whole: CountedLoop, k: int, path: Path) -> Callable[[Value], Values]:
-    """The function from an iteration's number to what it puts into a carry."""
+    """The function from an iteration's index to the value that it would store in carry ``k``."""
     own = Graph(whole.graph.inputs, whole.graph.nodes, whole.graph.outputs[k : k + 1])
     types = [INDEX, *map(type_of, whole.carry)]
     graph, captured = stage(lambda *args: _Along(path).run(own, [*whole.body.captured, *args]), types)
@@ -84,7 +85,8 @@ def _winner(whole: CountedLoop, k: int, path: Path) -> Callable[[Value], Values]
 
 
 def searched(whole: CountedLoop, run: Callable[[CountedLoop], Values]) -> Values:
-    """``run`` gives the number of iterations and the carry of such a loop, whose last output says whether to go on."""
+    """The trip count and final carry of a loop, with the search rewrite if it applies. ``run`` runs a loop whose last
+    output says whether to continue."""
     floats = [k for k, x in enumerate(whole.carry) if not isinstance(x.dtype, np.dtype) or is_inexact(x.dtype)]
     if whole.count < _FEWEST or not 0 < len(floats) <= _MOST_CARRIED:
         return run(whole)

@@ -42,7 +42,7 @@ _WIDE_PRODUCT = 8  # the shortest side from which a complex product is four real
 
 
 def simplify(graph: Graph, gpu: bool = False) -> Graph:
-    """A GPU makes stages of its own for a long reduction, except within a batch element of a map."""
+    """On a GPU, long reductions are staged by the scheduler, and here only inside a map."""
     longest = math.inf if gpu else LONGEST_REDUCTION
     return gathered_again(prune(gather_sums(prune(_rewritten(graph, gpu, longest))[0]))[0])
 
@@ -53,7 +53,7 @@ def inlined(graph: Graph) -> Graph:
 
 
 def _rewritten(graph: Graph, gpu: bool, longest: float = LONGEST_REDUCTION, fillings: Sequence[Atom] = ()) -> Graph:
-    """An input whose place in ``fillings`` holds a constant is that number throughout."""
+    """An input whose entry in ``fillings`` is a constant is known to be filled with that number."""
     builder, args = Builder(gpu, longest), list(graph.inputs)
     for k, filling in enumerate(fillings):
         args[k] = builder(shapes.broadcast, filling, shape=args[k].shape) if _is_constant(filling) else args[k]
@@ -100,7 +100,7 @@ class Builder:
                 results = self.inline(node.graphs[0 if inputs[0] else 1], inputs[1:])
             elif node.primitive in (loop, branch, mapped):
                 longest = LONGEST_REDUCTION if self.gpu and node.primitive is mapped else self.longest
-                # A side that adds to zeros from outside would go through the whole array.
+                # Pass constant fillings in: a side that added to outer zeros would traverse the whole array.
                 fillings = [self.before(shapes.broadcast, a) for a in inputs[1:] if node.primitive is branch]
                 graphs = tuple(_rewritten(inner, self.gpu, longest, fillings) for inner in node.graphs)
                 results = self.append(node.primitive, inputs, {**node.params, "graphs": graphs})
@@ -165,7 +165,7 @@ class Builder:
         return self.product(*inputs) if primitive is matmul else None
 
     def spelled_out(self, array: Value) -> Atom:
-        """A constant that is short, or the same throughout, from the scalars that a graph can hold."""
+        """Build a short or uniform constant array from scalars, the only constants that a graph holds."""
         flat = array.ravel()
         if (flat == flat[0]).all():
             return self(shapes.broadcast, flat[0], shape=array.shape)
@@ -234,7 +234,7 @@ class Builder:
         return None
 
     def both_sides(self, a: Atom, b: Atom) -> Atom | None:
-        """The sum of the two cotangents of a ``where`` as one choice, which a loop waits less for."""
+        """Merge the sum of a ``where``'s two cotangents into one select, which shortens a loop's critical path."""
         first, second = self.one_side(a), self.one_side(b)
         if not first or not second or first[0] is not second[0] or first[1] == second[1]:
             return None
@@ -242,7 +242,8 @@ class Builder:
         return self(elementwise.where, first[0], if_true[2](), if_false[2]())
 
     def put_back(self, region: Region, total: Atom, part: Atom) -> Atom | None:
-        """The cotangent of ``x[region] += y`` takes a part out, leaves zeros there, and adds it again later."""
+        """Cancel the adjoint pattern of ``x[region] += y``, which slices a part out, zeroes it, and adds it back
+        later."""
         taken, later = self.makers.get(part) if type(part) is Var else None, list[Node]()
         if not taken or taken.primitive is not slice_ or taken.params["region"] != region:
             return None

@@ -1,4 +1,5 @@
-"""Stencils in a graph: the rolled and padded arrays that need not be put together, and adjoints that gather."""
+"""Stencils: finds rolled and padded arrays that need not be materialised, and turns scattering adjoints into
+gathers."""
 
 import math
 from collections import Counter
@@ -25,8 +26,8 @@ def is_most_of(region: Region, shape: Shape) -> bool:
 
 
 def never_joined(graph: Graph) -> set[Var]:
-    """The concatenations, and slices of them, that are mostly one part, and that only elementwise operations read, or
-    that are copied into another array."""
+    """The concatenations, and slices of them, that can stay lazy: they consist mostly of one part, and are only read
+    elementwise or copied into another array."""
     needed, found = set(variables(graph.outputs)), set()
     for node in reversed(graph.nodes):
         out = node.outputs[0] if node.outputs else None
@@ -99,7 +100,7 @@ def _is_edge_or_most(region: tuple[range, ...], shape: Shape) -> bool:
 
 
 def _factors(graph: Graph, term: Atom) -> tuple[list[Node], Atom]:
-    """The changes of sign and the finite constant factors that end in a term, and what they start from."""
+    """Peel negations and finite constant factors off a term. Returns those nodes and their source."""
     node = graph.makers.get(term) if type(term) is Var else None
     if node is None or node.primitive not in (negative, multiply) or len(sources := variables(node.inputs)) != 1:
         return [], term
@@ -110,7 +111,8 @@ def _factors(graph: Graph, term: Atom) -> tuple[list[Node], Atom]:
 
 
 def _padded_sum(graph: Graph, node: Node) -> list[Node]:
-    """Constant factors come after the padding, so that they need no array. That ends as -0, which changes no sum."""
+    """Rewrite ``total[region] += part`` as a sum with the padded part. Constant factors are applied after the padding,
+    so that they need no array. The padding ends up as -0, which changes no sum."""
     (total, part), (out,) = node.inputs, node.outputs
     (factors, part), nodes = _factors(graph, part), list[Node]()
     flips = sum(own.primitive is negative or any(type(a) is not Var and a < 0 for a in own.inputs) for own in factors)

@@ -1,7 +1,7 @@
-"""A stretch of operations that treat the rows of large arrays apart runs on one block of rows at a time.
+"""Tiling: a run of operations that treat rows independently is applied to one tile of rows at a time.
 
-What it computes on the way then stays in the cache, and the blocks are batch elements of a map, which threads share.
-Each block has its own part of a sum, of a product over the rows and of a scatter-add.
+The intermediates then stay in the cache, and the tiles become a map, which threads share. Each tile computes a partial
+result of a sum, of a product over the rows, or of a scatter-add.
 """
 
 import functools
@@ -24,13 +24,13 @@ from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.windows import unfold
 
-_LARGE = 2**19  # bytes from which an array is worth it
+_LARGE = 2**19  # bytes from which an array is worth tiling
 _BLOCK = 2**16  # bytes of the largest array in a block
 _FEWEST, _MOST = 4, 256  # blocks
-_UNEVEN = 3  # how many times too many or too few blocks may be, before some rows are left over in their place
-_THIN = 16  # how many times smaller than a product its operand is
-_DEEPEST = 6  # cheap operations in a row that are computed again
-Length = Callable[[int], int]  # of a part of an axis, from that of the whole
+_UNEVEN = 3  # the factor by which the tile count may miss its ideal, in order to divide the rows evenly
+_THIN = 16  # an operand is thin if it is this many times smaller than the product
+_DEEPEST = 6  # the longest chain of cheap operations that is recomputed
+Length = Callable[[int], int]  # from the length of an axis to that of a tile along it
 
 
 def _bytes(atom: Atom) -> int:
@@ -38,7 +38,7 @@ def _bytes(atom: Atom) -> int:
 
 
 def _blocks(graph: Graph) -> Blocks | None:
-    """From the largest array that is computed or scattered."""
+    """Choose the tiling from the largest array that is computed or scattered. None if nothing is large."""
     computed = [node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Elementwise)]
     scattered = [node.inputs[1] for node in graph.nodes if node.primitive is scatter]
     largest = max([*(x for x in computed if len(x.shape) > 1), *scattered], key=_bytes, default=None)
@@ -75,7 +75,7 @@ def _params(node: Node, cut: Division, length: Length) -> Params:
 
 
 class _Rounds:
-    """Round after round: the nodes that run whole, then those that run by blocks."""
+    """Orders the graph in rounds. Each has nodes that run on whole arrays, followed by nodes that run tile by tile."""
 
     def __init__(self, graph: Graph, blocks: Blocks) -> None:
         self.graph, self.blocks, self.uses = graph, blocks, chains.uses_in(graph)
@@ -99,7 +99,7 @@ class _Rounds:
             self.cuts.update({node.outputs[0]: cut} if cut else {})
 
     def _goes_on(self, node: Node) -> bool:
-        """Whether a scatter-add can add to the blocks' parts of an earlier one."""
+        """Whether a scatter-add can accumulate into the tiles' partial results of an earlier one."""
         total = node.inputs[0] if node.primitive is scatter else None
         is_divided = type(total) is Var and total in self.cuts and self.graph.makers[total].primitive is scatter
         return is_divided and len(self.uses[total]) == 1  # type: ignore[index]
@@ -113,7 +113,7 @@ class _Rounds:
     def _chosen(self, node: Node) -> Division | None:
         first = int(node.primitive in (gather, scatter))
         own = [(a, k) for k, a in enumerate(node.inputs) if k >= first and type(a) is Var and a in self.cuts]
-        if node.primitive is matmul:  # a thin operand must not cut a large result across its rows
+        if node.primitive is matmul:  # a thin operand must not make a large result be tiled by columns
             own = [(a, k) for a, k in own if k == 0 or _THIN * _bytes(a) > _bytes(node.outputs[0])]
         for atom, position in sorted(own, key=lambda pair: -_bytes(pair[0])):
             if (axis := self.cuts[atom].result) is not None:
@@ -130,13 +130,13 @@ class _Rounds:
         return division(node, first, 0, self.blocks) if is_along else None
 
     def _given(self, nodes: Sequence[Node]) -> list[tuple[Var, int | None]]:
-        """The operands that these nodes get from others, each with the axis along which it is divided."""
+        """The inputs of these nodes, each with the axis along which it is tiled."""
         made = {(node.outputs[0], self.cuts[node.outputs[0]].result) for node in nodes}
         reads = (pair for node in nodes for pair in zip(node.inputs, self.cuts[node.outputs[0]].operands, strict=True))
         return list(dict.fromkeys((a, axis) for a, axis in reads if type(a) is Var and (a, axis) not in made))
 
     def _results(self, at: int) -> list[Var]:
-        """What later nodes need of a round. A view is taken again outside."""
+        """The results of a round that later nodes need. Views are recomputed outside the map."""
         needed = {var for own, nodes in self.divided.items() if own > at for var, _ in self._given(nodes)}
         needed.update(
             var for own, nodes in self.whole.items() if own > at for n in nodes for var in variables(n.inputs)
@@ -147,7 +147,7 @@ class _Rounds:
         return [node.outputs[0] for node in self.divided[at] if node.outputs[0] in needed]
 
     def _cheap_way(self, atom: Atom, axis: int | None, depth: int = 0) -> tuple[list[Node], set[Var]]:
-        """The cheap nodes that make a block of this atom, and the divided arrays that they start from."""
+        """The cheap nodes that compute a tile of this atom, and the tiled arrays that they start from."""
         if type(atom) is not Var or axis is None:
             return [], set()
         node = self.graph.makers.get(atom)
@@ -163,7 +163,7 @@ class _Rounds:
         return [*(own for nodes, _ in ways for own in nodes), node], set().union(*(starts for _, starts in ways))
 
     def _recompute(self, at: int) -> None:
-        """What is cheap to get from no more memory is not kept from an earlier round."""
+        """Recompute cheap values of earlier rounds in this one, where that reads no more memory than keeping them."""
         nodes = self.divided[at]
         ways = {var: self._cheap_way(var, axis) for var, axis in self._given(nodes) if axis is not None}
         kept, again = {var for var, (way, _) in ways.items() if not way}, list[Node]()
@@ -192,14 +192,14 @@ class _Rounds:
         return values_of(self.graph.outputs, values)
 
     def _gains(self, nodes: Sequence[Node], results: Sequence[Var]) -> bool:
-        """Whether large arrays would go through memory between kernels, which reductions, products and scatters keep
-        apart."""
+        """Whether tiling a round pays: without it, reductions, products or scatters would stop fusion, and large
+        intermediates would go through memory."""
         read = set(variables([a for node in nodes for a in node.inputs]))
         ends = (n.outputs[0] for n in nodes if n.primitive in (*COMBINERS, matmul))
         is_apart = any(out in read and self.cuts[out].result is not None for out in ends)
         made = sum(_bytes(node.outputs[0]) for node in nodes if not node.primitive.view)
         kept = sum(_bytes(var) for var in results if not self.graph.makers[var].primitive.view)
-        # A scatter that runs whole would have computed its terms as it went.
+        # An untiled scatter would have been fused with the computation of its terms.
         kept += sum(
             _bytes(var) for var in results for use, at in self.uses[var] if self._is_whole_scatter(use) and at == 1
         )
@@ -280,7 +280,7 @@ def _has_blocks(graph: Graph) -> bool:
 
 
 def by_blocks(closure: Closure) -> Closure:
-    """The closure's graph has no calls left in it."""
+    """Tile a closure whose calls have been inlined."""
     if not _has_blocks(closure.graph):
         return closure
     return closure.rewritten(lambda *args: _ByBlocks().run(closure.graph, args))

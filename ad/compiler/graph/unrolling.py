@@ -1,4 +1,4 @@
-"""Whether a short loop that fills the rows of an array, as the stages of a solver do, is better written out."""
+"""Decides whether to unroll a short loop that fills the rows of an array, such as a solver's stages."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ _OPERATIONS_ON_GPU = 200
 
 
 def pays(body: Callable[[], Graph], iterations: int, size: int) -> bool:
-    """``body`` records an iteration. It pays for small ones, and on a GPU also for those that are too wide for one
+    """``body`` records one iteration. Unrolling pays for small bodies. On a GPU it also pays for those too wide for one
     kernel, since each iteration of such a loop costs a dozen launches."""
     is_gpu = target.current().is_gpu
     if iterations > _FEW_ITERATIONS or (size > _SHORT_ROW and not is_gpu):

@@ -1,4 +1,4 @@
-"""Running all iterations of a loop at once: as operations on arrays, or as the batch elements of a map."""
+"""Vectorises a loop with independent iterations: as array operations, or as a map."""
 
 import copy
 import functools
@@ -27,13 +27,14 @@ from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 
 _AND, _OR, _NOT = (TABLE[name] for name in ("bitwise_and", "bitwise_or", "invert"))
 _MOVES = (gather, scatter, slice_, update, check, shapes.concatenate, shapes.reduce_sum, shapes.copy)
-_WORTH_THREADS = 10**7  # operations, as loops of unknown length are guessed at
-_RECOMPUTED = 2**25  # operations from which a batch element may run again for its adjoint
+_WORTH_THREADS = 10**7  # operations from which a map is worth threads alone; high, as trip counts are guessed
+_RECOMPUTED = 2**25  # operations from which a map's body may be rerun for its adjoint
 _SPARSE = 4  # how many times longer than the part that is used a row may be, to be copied whole
 
 
 def keeps_its_turn(node: Node) -> bool:
-    """Whether it has an effect other than a check, or runs code that may rely on the order of the calls."""
+    """Whether a node must keep its order: it has an effect other than a check, or calls code that may depend on
+    order."""
     if node.primitive in (branch, loop, mapped):
         return any(keeps_its_turn(own) for graph in node.graphs for own in graph.nodes)
     is_effect = node.primitive.effect and node.primitive is not check
@@ -41,7 +42,8 @@ def keeps_its_turn(node: Node) -> bool:
 
 
 def is_selectable(node: Node) -> bool:
-    """Whether both sides of a branch may run. A zero cotangent stops whatever NaN these operations give."""
+    """Whether a branch can be if-converted, running both sides. A zero cotangent masks any NaN from the side not
+    taken."""
 
     def may_run(own: Node) -> bool:
         if own.primitive is branch:
@@ -54,7 +56,7 @@ def is_selectable(node: Node) -> bool:
 
 
 def is_straight(graph: Graph) -> bool:
-    """Whether it can run for all iterations as operations on arrays."""
+    """Whether a graph is straight-line code after if-conversion, so that it can run as array operations."""
     return all(
         is_selectable(node) if node.primitive is branch else not (node.graphs or keeps_its_turn(node))
         for node in graph.nodes
@@ -62,8 +64,8 @@ def is_straight(graph: Graph) -> bool:
 
 
 class Reordered(Rewriter):
-    """For work that runs out of its turn. A check that fails there may not be the one that Python would fail first,
-    so it is a ``miss``, after which the loop runs as it is written."""
+    """Rewrites work that runs out of order. A check that fails there may not be the first that Python would fail, so it
+    becomes a guard: after a ``miss`` the loop is traced again in its written order."""
 
     def __init__(self, miss: Miss | None) -> None:
         self.miss = miss
@@ -96,7 +98,7 @@ def _progression(index: Value, length: int) -> range | None:
 
 
 class _Strip:
-    """A part of an array with an element for each iteration: a slice of the row that the other indices choose."""
+    """A strided access: the elements that all iterations index, as a slice of the row that the other indices select."""
 
     def __init__(self, shape: Shape, axes: Shape, indices: Values, moving: int, along: range) -> None:
         chosen = {axis: index for axis, index in zip(axes, indices, strict=True) if axis != moving}
@@ -142,7 +144,8 @@ def _inside(index: Value, length: int) -> Value:
 
 
 def scattered(node: Node, x: Value, operands: Values, batched: Sequence[bool], count: int) -> Value:
-    """The array after every iteration has made this write. Those of its operands that differ are stacks."""
+    """The array after all iterations have made this scatter. The ``batched`` operands are stacked over the
+    iterations."""
     (new, *indices), axes = operands, node.params["axes"]
     new = with_batch(new, batched[0], count)
     if strip := _Strip.of(x.shape, axes, indices, batched[1:]):
@@ -154,7 +157,7 @@ def scattered(node: Node, x: Value, operands: Values, batched: Sequence[bool], c
 
 
 def _as_strip(node: Node, args: Values) -> Value | None:
-    """The result of a gather that is a slice when it is made for all iterations."""
+    """The batched result of a gather, as a slice, if its indices over all iterations are evenly spaced."""
     trace = next((x.owner for x in args if type(x) is Batched and x.owner is state.traces[-1]), None)
     if node.primitive is not gather or not isinstance(trace, Batch) or trace.owns(args[0]):
         return None
@@ -163,7 +166,7 @@ def _as_strip(node: Node, args: Values) -> Value | None:
 
 
 class Masked(Reordered):
-    """Runs both sides of each branch. Where ``mask`` is false, no check fails and no index is out of bounds."""
+    """If-conversion: runs both sides of each branch. Where ``mask`` is false, checks pass and indices are clamped."""
 
     def __init__(self, miss: Miss | None, mask: Value | None = None) -> None:
         super().__init__(miss)
@@ -193,19 +196,19 @@ class Masked(Reordered):
 
 
 def as_arrays(graph: Graph, constants: Values, stacks: Values, miss: Miss | None) -> tuple[list[Value], list[bool]]:
-    """The results of a graph for each element of the stacks, and which of them differ."""
+    """Run a graph on each element of the stacks, by array operations. Returns the results and which are stacked."""
     flags = [False] * len(constants) + [True] * len(stacks)
     return batch_flat(lambda *args: Masked(miss).run(graph, args), [*constants, *stacks], flags, False)
 
 
 def as_selects(graph: Graph, constants: Values, stacks: Values) -> list[Value]:
-    """The stacks of the results of a graph without checks."""
+    """As ``as_arrays`` for a graph without checks, with every result stacked."""
     results, flags = as_arrays(graph, constants, stacks, None)
     return [with_batch(x, flag, len(stacks[0])) for x, flag in zip(results, flags, strict=True)]
 
 
 def _early(node: Node, args: Values, miss: Miss | None) -> Values | None:
-    """The results of a node for all batch elements, if it is better run outside the map."""
+    """The node's batched results if it is better computed outside the map, and otherwise None."""
     is_known = all(_known(x) is not None for x in args)
     is_index = node.primitive.total and node.outputs[0].dtype.kind in "ib"
     is_shared = node.primitive.total and not any(type(x) is Batched for x in args)
@@ -215,7 +218,7 @@ def _early(node: Node, args: Values, miss: Miss | None) -> Values | None:
 
 
 def as_map(graph: Graph, constants: Values, stacks: Values, miss: Miss | None) -> tuple[list[Value], list[bool]]:
-    """The same by a map. Indices that are known are worked out at once, and what they read in turn is a stack too."""
+    """As ``as_arrays``, by a map. Constant indices are computed up front, and strided reads become stacked operands."""
     rest, count, outer = list[Node](), len(stacks[0]), state.line
     with Batch() as trace:
         values = dict(zip(graph.inputs, [*constants, *trace.wrap(stacks, [True] * len(stacks))], strict=True))
@@ -230,7 +233,7 @@ def as_map(graph: Graph, constants: Values, stacks: Values, miss: Miss | None) -
     given = [var for var in dict.fromkeys(variables([a for node in rest for a in node.inputs])) if var in values]
     batch_element, (whole, batched) = Graph(given, rest, late), trace.split(values_of(given, values))
     work, shared = count * cost.work(rest), sum(x.size for x, flag in zip(whole, batched, strict=True) if not flag)
-    if shared > _SPARSE * work:  # the adjoint would go through all that is shared
+    if shared > _SPARSE * work:  # the adjoint would traverse all the shared arrays
         raise UnsuitedError
     if not (work >= _WORTH_THREADS or target.current().is_gpu or divergence.suits_lanes(batch_element, batched)):
         raise UnsuitedError

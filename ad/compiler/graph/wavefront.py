@@ -1,8 +1,8 @@
-"""A nest that fills a table from the neighbours above and to the left runs by diagonals, each as one vector.
+"""Wavefront vectorisation: a nest that fills a table from its upper and left neighbours runs by anti-diagonals.
 
-The shorter loop is cut into strips, as half the elements of a square's diagonals would be idle. A vector has an element
-for each iteration in a strip, and a margin. Those that lie outside hold what the table had before the strip. The loop
-over diagonals carries the latest few.
+The shorter loop is cut into strips, since half the lanes would idle on the diagonals of a square. A vector has one lane
+per iteration of a strip, plus a margin. Lanes outside the table's range hold what the table had before the strip. The
+loop over diagonals carries the latest few diagonals.
 """
 
 import functools
@@ -27,15 +27,15 @@ from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 
 _SHORTEST, _MOST_CELLS = 16, 2**22
 _LEAST_WORK = 30  # of a cell
-_NARROWEST = 64  # strip
-_FARTHEST = 4  # neighbour
+_NARROWEST = 64  # width of a strip
+_FARTHEST = 4  # distance to a neighbour
 Offset = tuple[int, int]
 T = TypeVar("T")
 
 
 class _Table(NamedTuple):
-    """A carried array. Iteration (i, j) has the element that is ``corner`` further on. ``earlier`` says, by the id of
-    each node that reads what another iteration has written, how far back that one is."""
+    """A carried table. Iteration (i, j) writes the element at (i, j) + ``corner``. ``earlier`` maps the id of each node
+    that reads another iteration's element to the dependence distance."""
 
     row: OwnRow
     corner: Offset
@@ -43,7 +43,7 @@ class _Table(NamedTuple):
 
 
 def _cell(outer: CountedLoop) -> tuple[CountedLoop, int]:
-    """The inner body, with the inner counter as its first carry, and the inner count."""
+    """The innermost body of a perfect nest, with the inner counter as its first carry, and the inner trip count."""
     graph = outer.graph
     if not graph.nodes or (inner := graph.nodes[-1]).primitive is not loop:
         raise UnsuitedError
@@ -100,7 +100,7 @@ class _Diagonals:
         return [along, across][:: -1 if self.axis else 1]
 
     def _before(self, table: Value, k: int, first: Value, d: Value) -> Value:
-        """A diagonal of the strip that begins at ``first``, as it was."""
+        """Diagonal ``d`` of the strip that starts at ``first``, as it was before the strip ran."""
         lanes = np.arange(-self.margin, self.length + self.margin)
         places = zip(self._in_order(first + lanes, d - lanes), self.tables[k].corner, table.shape, strict=True)
         return gather(table, *(np.clip(own + corner, 0, length - 1) for own, corner, length in places), axes=(0, 1))
@@ -109,7 +109,7 @@ class _Diagonals:
         return (range(self.margin - shift, self.margin - shift + self.length),)
 
     def _on_numbers(self, i: Value, j: Value, *elements: Value) -> list[Value]:
-        """The cell, from its own elements and its neighbours."""
+        """Run the innermost body on scalars: the cell's own elements, then its neighbours."""
         cell, count = self.cell, len(self.tables)
         given = {key: x for (_, key, _), x in zip(self.reads, elements[count:], strict=True)}
         rows = [(table.row, start) for table, start in zip(self.tables, cell.start[1:], strict=True)]

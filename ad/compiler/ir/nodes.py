@@ -121,7 +121,7 @@ class LoopKind(enum.Enum):
     SERIAL = "serial"
     UNROLLED = "unrolled"
     LANES = "lanes"  # of a vector
-    BATCH = "batch_elements"  # one after another, and a failure names its iteration
+    BATCH = "batch_elements"  # a map run serially; a failure reports its batch index
     THREADS = "threads"  # the same, shared out to the CPU's threads or one to each ``group_size`` of the GPU's
     BLOCK = "block"  # among a group of ``width`` threads of the GPU
     GRID = "grid"  # among all such groups
@@ -229,7 +229,7 @@ class If(Statement):
 
 @dataclass(eq=False, slots=True)
 class Outlined(Statement):
-    """Statements that become a function of their own. What they define is seen after them all the same."""
+    """Statements that become a separate function. The names that they define stay visible after them."""
 
     body: Body
 

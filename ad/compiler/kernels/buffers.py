@@ -33,7 +33,7 @@ class Planner:
         return plan
 
     def place(self, block: Block, plan: Plan) -> tuple[Offsets, int]:
-        """Offsets for a block and those inside it, and the room that they take. Inner blocks get locals first."""
+        """Arena offsets for a block and those nested in it, and their total size. Inner blocks get locals first."""
         nested = [self.inside_map(s, plan) if isinstance(s, MapStep) else self._inside(s, plan) for s in block.steps]
         own = {buffer for buffer in block.buffers if buffer.home is None}
         last = {buffer: step for step in block.steps for buffer in step.buffers}

@@ -1,4 +1,4 @@
-"""Arrays that are never put together: rolled and padded ones, read through their parts by elementwise kernels."""
+"""Lazy concatenations: rolled and padded arrays that elementwise kernels read piecewise, without materialising them."""
 
 import itertools
 import math
@@ -12,8 +12,8 @@ _MOST_PATCHES = 9
 
 
 class Concatenation(NamedTuple):
-    """In each box it is that patch's view, and elsewhere ``ground``. A view has the whole shape, but is read only
-    within its box."""
+    """An array that equals a patch's view inside that patch's box, and ``ground`` elsewhere. Each view has the whole
+    shape, but is read only within its box."""
 
     ground: View
     patches: Sequence[tuple[Box, View]]
@@ -23,17 +23,17 @@ class Concatenation(NamedTuple):
         return Concatenation(self.ground, [(box, view) for box, view in cut if all(box)])
 
     def as_row(self) -> "Concatenation":
-        """With one more axis, the first."""
+        """With a leading axis of length 1."""
         rows = [((range(1), *box), view.broadcast((1, *view.shape))) for box, view in self.patches]
         return Concatenation(self.ground, rows)
 
     def pieces(self, shape: Shape) -> list[tuple[Box, View]]:
-        """What to copy into which part of an array, in order, to make it."""
+        """The (box, source) copies that materialise it, in order."""
         whole = tuple(map(range, shape))
         return [*([] if self.covers(whole) else [(whole, self.ground.broadcast(shape))]), *self.patches]
 
     def covers(self, whole: Box) -> bool:
-        """Whether its patches are known to leave nothing of the ground."""
+        """Whether the patches are known to cover the whole array."""
         boxes = [box for box, _ in self.patches]
         is_disjoint = not any(all(within(a, b)) for a, b in itertools.combinations(boxes, 2))
         return is_disjoint and sum(map(_size, boxes)) == _size(whole)
@@ -48,7 +48,7 @@ def within(box: Box, region: Box) -> Box:
 def joined(
     parts: Sequence[View | Concatenation], lengths: Sequence[int], axis: int, shape: Shape
 ) -> Concatenation | None:
-    """A concatenation."""
+    """The lazy concatenation of these parts, or None if it would have too many patches."""
     grounds = [part.ground if isinstance(part, Concatenation) else part for part in parts]
     ground = next((view.select([]) for view in grounds if view.buffer.literal is not None), None)
     patches: list[tuple[Box, View]] = []
@@ -78,7 +78,7 @@ def _same_literal(a: View, b: View) -> bool:
 
 
 def around(inside: Box, shape: Shape) -> list[Box]:
-    """Boxes that cover the rest."""
+    """Boxes that cover the shape outside ``inside``."""
     slabs = [
         (*inside[:axis], side, *map(range, shape[axis + 1 :]))
         for axis, part in enumerate(inside)

@@ -1,8 +1,8 @@
-"""Program to program: vector code keeps its truth values as integers that are as wide as its floats.
+"""Widens booleans in SIMD code to integers of the floats' width.
 
-A C compiler fills a vector with the narrowest type that a loop has in memory. One array of bytes makes it repeat all
-the arithmetic on doubles eight times over, or take half-width vectors, and pack every comparison. So small arrays of
-truth values are wide throughout. Large ones stay bytes, which short kernels convert for a long one.
+A C compiler picks the vectorisation factor from the narrowest type that a loop loads or stores. One byte array makes it
+unroll the arithmetic on doubles eight times, or use half-width vectors, and pack every comparison. So small boolean
+arrays are stored wide. Large ones stay bytes, and short kernels convert them for a long one.
 """
 
 from collections import Counter
@@ -25,7 +25,8 @@ _COMBINERS = {TABLE["maximum"]: _EITHER, TABLE["add"]: _EITHER, TABLE["minimum"]
 
 
 def _small(program: Program, steps: list[Step]) -> set[Buffer]:
-    """Those that only kernels and tapes have to do with. What one loop saves another reads, so all tapes agree."""
+    """The small boolean buffers that only kernels and tapes use. One loop reads what another saves, so tapes are
+    widened all or none."""
     blocks = [program.body, *(block for step in steps for block in step.blocks)]
     saved = {part.element.buffer for step in steps if isinstance(step, LoopStep) for part in step.xs + step.ys}
     found = {*saved, *(buffer for block in blocks for buffer in block.buffers)}
@@ -40,7 +41,7 @@ def _small(program: Program, steps: list[Step]) -> set[Buffer]:
 
 
 def _compact(view: View) -> View:
-    """Without the axes along which it repeats."""
+    """The view with its broadcast axes reduced to length 1."""
     return view._replace(shape=tuple(n if stride else 1 for n, stride in zip(view.shape, view.strides, strict=True)))
 
 
@@ -50,7 +51,7 @@ def _is_in_bytes(op: Op) -> bool:
 
 
 def _converted(kernel: Kernel) -> list[Op]:
-    """The accesses to bytes that are worth a kernel of their own."""
+    """The kernel's boolean accesses that are worth a separate conversion kernel."""
     flags = list(filter(_is_in_bytes, kernel.ops))
     if not flags or kernel.size < _FEWEST or any(op.kind == "check" for op in kernel.ops):
         return []

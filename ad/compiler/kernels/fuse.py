@@ -1,4 +1,4 @@
-"""Program to program: merge kernels that walk the same elements, and keep their intermediates out of memory."""
+"""Kernel fusion: merges kernels over the same elements, so that their intermediates stay out of memory."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _MOST_OPS = 4000  # per kernel, counted before its loads and stores are dropped
 _REACH = 16  # how many steps back a kernel looks for a partner
 _COPY_REACH = 500  # a copy looks further: results are delivered long after they are made
 _VECTOR, _IN_CACHE = 16, 2**15  # elements
-_WITH_SCATTER = 3  # operations that cost less one by one than their result does in memory
+_WITH_SCATTER = 3  # operations that are cheaper unvectorised beside a scatter than stored in memory
 
 
 def fuse(program: Program, for_cpu: bool = False) -> Program:
@@ -47,10 +47,10 @@ def _fuse_block(block: Block, for_cpu: bool) -> None:
 
 
 def _with_direct_products(block: Block) -> Iterator[Step]:
-    """The steps, where a product that is only copied or added to a place writes there itself."""
+    """The steps, with each product that is only copied or added somewhere writing there directly."""
     readers = Counter(buffer for step in block.steps for buffer in step.reads)
     own, steps = set(block.buffers), list(block.steps)
-    waiting: dict[Buffer, int] = {}  # products whose operands and result are as they left them
+    waiting: dict[Buffer, int] = {}  # products whose operands and result have not been written since
     for position, step in enumerate(steps):
         if isinstance(step, Kernel) and (source := _moved(step)) and source.buffer in waiting:
             product, target = steps[waiting[source.buffer]], step.ops[-1].view
@@ -80,8 +80,8 @@ def _moved(kernel: Kernel) -> View | None:
 
 
 def _merge_back(steps: list[Step], position: int, for_cpu: bool) -> int | None:
-    """Merge the kernel at this position into an earlier one, and give that one's new position. The steps between
-    them that the kernel waits for move ahead of both."""
+    """Fuse the kernel at this position into an earlier one, and return that one's new position. Steps between them on
+    which the kernel depends move ahead of both."""
     kernel = steps[position]
     assert isinstance(kernel, Kernel)
     is_copy = _moved(kernel) is not None
@@ -118,16 +118,17 @@ def _pays(first: Step, second: Kernel) -> bool:
         return False
     if first.size == 1:
         return True
-    if WORLD in first.writes or WORLD in second.writes:  # checks keep their order, and others their vectors
+    if WORLD in first.writes or WORLD in second.writes:  # checks must keep their order, and would stop vectorisation
         return False
     if not first.writes.keys().isdisjoint(second.reads.keys()):
         return True
     is_shared = not first.reads.keys().isdisjoint(second.reads.keys())
-    return is_shared and not any(op.picks and op.kind == "load" for op in second.ops)  # a gather waits for its reader
+    # A gather is better fused with its consumer.
+    return is_shared and not any(op.picks and op.kind == "load" for op in second.ops)
 
 
 def _loses_vectors(first: Kernel, second: Kernel) -> bool:
-    """Whether a scatter of single elements would make much arithmetic run one element at a time with it."""
+    """Whether fusing with a scalar scatter would stop much arithmetic from being vectorised."""
     if not _VECTOR <= first.size <= _IN_CACHE:
         return False
     scatters = (op for op in first.ops + second.ops if op.kind == "store" and op.picks)
@@ -137,7 +138,7 @@ def _loses_vectors(first: Kernel, second: Kernel) -> bool:
 
 
 def _merge(first: Kernel, second: Kernel) -> bool:
-    """Append the second kernel to the first, if each element's work stays its own."""
+    """Append the second kernel to the first, unless there is a dependence between different elements."""
     shape, before, after = first.shape, first.ops, _reshaped(second, first.shape)
     if after is None:
         shape, before, after = second.shape, _reshaped(first, second.shape) or [], second.ops
@@ -177,13 +178,13 @@ def _independent(before: list[Op], after: list[Op]) -> bool:
     both = before + after
     if any(op.box for op in both) and any(op.kind == "reduce" or op.picks for op in both):
         return False
-    # Reductions choose the order of the loops, and a scatter needs to keep it, and to be the only one on a GPU.
+    # Reductions fix the loop order, a scatter must keep its own, and a GPU kernel can have only one scatter.
     patterns = {tuple(stride == 0 for stride in op.view.strides) for op in before + after if op.kind == "reduce"}
     return len(patterns) + sum(op.kind == "store" and bool(op.picks) for op in before + after) <= 1
 
 
 def _forwarded(ops: list[Op]) -> list[Op]:
-    """The ops without loads of what the kernel has already loaded or stored."""
+    """Store-to-load forwarding: drops loads of what the kernel has already loaded or stored."""
     known: dict[Buffer, dict[View, Op]] = {}
     same: dict[Op, Op] = {}
     kept = []
@@ -202,7 +203,7 @@ def _forwarded(ops: list[Op]) -> list[Op]:
 
 
 def _needed(ops: list[Op], unread: set[Buffer]) -> list[Op]:
-    """The ops without the stores that nothing reads, and without what only those need."""
+    """Dead store elimination, followed by that of the ops that only those stores need."""
     live: set[Op] = set()
     for op in reversed(ops):
         if op in live or op.kind == "check" or (op.kind in ("store", "reduce") and op.view.buffer not in unread):

@@ -60,8 +60,9 @@ class _Lowering:
     def __init__(self, graph: Graph, constants: dict[Buffer, np.ndarray], for_cpu: bool) -> None:
         self.graph, self.constants, self.for_cpu, self.block = graph, constants, for_cpu, Block()
         self.lazy, self.unjoined = stencils.never_joined(graph), dict[Var, Concatenation]()
-        self.rotations: list[list[Buffer]] | None = None  # of a loop's body, if its carry may rotate
-        self.is_repeated = False  # whether it is a loop's body that a GPU is likely to launch iteration by iteration
+        # In a loop's body: cycles of buffers that swap in place of a copy.
+        self.rotations: list[list[Buffer]] | None = None
+        self.is_repeated = False  # whether this is a loop's body that a GPU will probably launch once per iteration
         self.views: dict[Var, View] = {}
         self.destinations: dict[Var, View] = {}  # the results of an outer branch, which an inner one writes itself
         self.holders: dict[Buffer, list[Var]] = {}
@@ -102,7 +103,7 @@ class _Lowering:
         return self.unjoined[atom] if type(atom) is Var and atom in self.unjoined else self.view(atom)
 
     def patch(self, node: Node) -> bool:
-        """Leave a concatenation, or a slice of one, in its parts if nothing needs it whole."""
+        """Keep a concatenation, or a slice of one, lazy if nothing needs it materialised. Returns whether it did."""
         if not node.outputs or node.outputs[0] not in self.lazy:
             return False
         (out,), parts = node.outputs, list(map(self.lazily, node.inputs))
@@ -144,8 +145,8 @@ class _Lowering:
         return view if view.is_contiguous else self.copied(view)
 
     def claim(self, node: Node, operand: int, whole: bool) -> View:
-        """Memory that holds this operand, and that the node may overwrite. If other views of its buffer are still
-        needed, either they or the operand move out, whichever is smaller."""
+        """A view that holds this operand and that the node may overwrite. If other views of its buffer are still live,
+        either they or the operand are copied out, whichever is smaller."""
         atom = node.inputs[operand]
         view = self.view(atom)
         if view.buffer not in self.owned or view.may_repeat or (whole and not view.is_whole):
@@ -161,7 +162,7 @@ class _Lowering:
         return view
 
     def deliver(self, values: Sequence[View], results: Sequence[View], shared: set[Buffer]) -> None:
-        """Assign all the values at once, although some may still lie in another's result."""
+        """A parallel move of the values into the results, although a value may lie in another's result."""
         moves = [(v, r) for v, r in zip(values, results, strict=True) if not operations.same_elements(v, r)]
         if self.rotations is not None:
             self.rotations += rotations.cycles(moves, shared, self.block)
@@ -254,7 +255,7 @@ class _Lowering:
         return is_large and not node.params["add"] and stencils.reads_shifted(self.graph, node)
 
     def written_apart(self, node: Node) -> View:
-        """In place, a stencil would go through a temporary. This computes it straight into a new array."""
+        """Compute a stencil update into a new array. In place it would need a temporary."""
         (old, part), result, region = map(self.view, node.inputs), self.new(node.outputs[0]), node.params["region"]
         self.add(operations.copy(part, result.slice(region)))
         for edge in concatenations.around(region, result.shape):
@@ -306,7 +307,8 @@ class _Lowering:
         return CallStep(node, routine, [self.contiguous(view) for view in operands], results + scratch)
 
     def untransposed(self, constants: Sequence[View], body: Graph) -> list[View]:
-        """The products of a body would otherwise transpose these matrices each time that it runs."""
+        """Copy transposed matrices once, before a body whose products would otherwise transpose them in every
+        iteration."""
         multiplies = any(node.primitive is matmul for node in body.walk())
         return [
             self.copied(c) if multiplies and len(c.shape) == 2 and c.strides[0] == 1 < c.strides[1] else c

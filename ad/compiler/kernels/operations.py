@@ -87,7 +87,8 @@ def windows(parts: Sequence[View], result: View, axis: int) -> Kernel | None:
 
 
 def _picked(x: View, indices: Sequence[View], axes: Shape) -> tuple[View, list[Op], tuple[tuple[int, int], ...]]:
-    """What gather and scatter share: the view of ``x`` before the indices move it, their loads, and the picks."""
+    """For a gather or scatter: the view of ``x`` at index 0, the loads of the indices, and their strides and
+    lengths."""
     rest = x.select([axis for axis in range(len(x.shape)) if axis not in axes])
     shape, ones = indices[0].shape + rest.shape, (1,) * len(rest.shape)
     loads = [_load(View(i.buffer, i.shape + ones, i.strides + ones, i.offset), shape) for i in indices]

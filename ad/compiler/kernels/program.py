@@ -20,14 +20,15 @@ class Buffer:
     size: int
     literal: Any = None  # a constant that is written into the code and has no memory
     home: "Buffer | None" = None  # the result whose memory it uses
-    is_batch_element: bool = False  # if so, its elements lie as they do in a stack, which need not be side by side
+    is_batch_element: bool = False  # a row of a stack, with the stack's strides, and so perhaps not contiguous
 
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
 
-WORLD = Buffer(np.dtype(np.uint8), 1)  # what effects write, and what a step that may fail or never end reads
+# A token that orders effects: they write it, and steps that may fail or hang read it.
+WORLD = Buffer(np.dtype(np.uint8), 1)
 
 
 class View(NamedTuple):
@@ -92,7 +93,7 @@ class View(NamedTuple):
         return View(self.buffer, shape, strides, self.offset + stride * (starts[0] + offsets[0]))
 
     def batch_element(self) -> "View":
-        """Any one batch element of this stack, in a buffer that a map points at each in turn."""
+        """A view of one row of this stack, in a buffer that a map or loop points at each row in turn."""
         buffer = Buffer(self.dtype, math.prod(self.shape[1:]), self.buffer.literal, is_batch_element=True)
         return View(buffer, self.shape[1:], self.strides[1:])
 
@@ -136,12 +137,13 @@ class Op:
 
     @property
     def is_ordered(self) -> bool:
-        """Whether the elements must take their turns: a check reports the first, and a scatter's may collide."""
+        """Whether the elements must run in order: a check reports the first failure, and a scatter's indices may
+        conflict."""
         return self.kind == "check" or (self.kind == "store" and any(index.varies() for index in self.args[1:]))
 
     @property
     def is_contested(self) -> bool:
-        """Whether it replaces, and different values may meet in one place."""
+        """Whether this is a scatter-set whose indices may conflict with different values, so that the last must win."""
         return self.kind == "store" and not self.operator and self.is_ordered and self.args[0].varies()
 
     def varies(self, axes: slice = slice(None)) -> bool:
@@ -201,7 +203,7 @@ class Step:
                     _widen(own, buffer, extent)
 
     def enclose(self, blocks: Sequence["Block"], inner: Iterable[View] = ()) -> None:
-        """Take on what these blocks do to memory outside them."""
+        """Nest these blocks in this step, and add their reads and writes of outer buffers to its own."""
         self.blocks = blocks
         self.reads[WORLD] = _EVERYWHERE
         for block in blocks:
@@ -217,7 +219,7 @@ class Step:
 
     @property
     def frees_tapes(self) -> bool:
-        """Whether what the loops inside this loop or map save is dead at the end of each iteration or batch element."""
+        """Whether the tapes made inside this loop or map are dead at the end of each iteration."""
         saves = any(isinstance(inner, LoopStep) and inner.ys for block in self.blocks for inner in walk(block.steps))
         return saves and all(isinstance(dtype, np.dtype) for dtype in self.lasting())
 
@@ -275,7 +277,7 @@ class Kernel(Step):
 
     @property
     def line(self) -> SourceLine | None:
-        """That of most of its work."""
+        """The source line that accounts for most of its work."""
         weights: Counter[SourceLine] = Counter()
         for op in self.ops:
             if op.line:
@@ -319,7 +321,7 @@ class CallStep(Step):
 
 
 class Part(NamedTuple):
-    """An element that a nested block sees, and the tape or stack outside that it belongs to."""
+    """The row that a nested block sees, and the outer tape or stack that it is part of."""
 
     element: View
     whole: View
@@ -357,7 +359,7 @@ class LoopStep(Step):
         return [elements.get(buffer, buffer.dtype) for buffer in self.writes]
 
     def record(self) -> tuple[dict[Buffer, int], int]:
-        """Where each of the ys lies in the record that one iteration saves, and the record's size."""
+        """The offset of each of the ys in one iteration's record on the tape, and the record's size."""
         offsets, size, widest = {}, 0, 1
         for buffer in sorted((y.element.buffer for y in self.ys), key=lambda b: -_alignment(b)):
             offsets[buffer] = size + -size % _alignment(buffer)

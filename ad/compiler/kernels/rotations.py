@@ -1,4 +1,4 @@
-"""Carries that trade their memory at the end of an iteration, as swapped buffers do, in place of being copied."""
+"""Double buffering: carries that swap their memory at the end of an iteration, in place of a copy."""
 
 from collections.abc import Sequence
 
@@ -9,20 +9,20 @@ _DOUBLE_BUFFERED = 4096  # bytes from which a second buffer beats a copy
 
 
 def _is_read_shifted(carry: View, body: Block) -> bool:
-    """Whether the new value is unlikely to be computed in place."""
+    """Whether the body reads the carry at shifted positions, so that its new value cannot be computed in place."""
     loads = [op for step in body.steps if isinstance(step, Kernel) and step.size * 2 > carry.size for op in step.ops]
     return any(op.kind == "load" and op.view.buffer is carry.buffer and (op.box or op.view.offset) for op in loads)
 
 
 def _is_made_in_parts(value: Buffer, body: Block) -> bool:
-    """Whether no one kernel could write it to the carry instead."""
+    """Whether several steps write the value, so that fusion cannot redirect it into the carry."""
     writers = [step for step in body.steps if value in step.writes]
     return len(writers) > 1 or not all(isinstance(step, Kernel) for step in writers)
 
 
 def cycles(moves: Sequence[tuple[View, View]], carries: set[Buffer], body: Block) -> list[list[Buffer]]:
-    """Of the moves from a value to a carry, those that need no copy. In a cycle, each buffer takes the next one's
-    memory. The last may be a temporary of the body, which then takes the first one's."""
+    """The moves from values to carries that can be pointer swaps. In a cycle, each buffer takes the next one's memory.
+    The last may be a temporary of the body, which then takes the first one's."""
     sources: dict[Buffer, Buffer] = {}
     views = {result.buffer: result for _, result in moves}
     for value, result in moves:

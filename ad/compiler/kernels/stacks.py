@@ -1,4 +1,4 @@
-"""The arrays of which each iteration of a loop reads or fills its own row. The body works on that row in place."""
+"""Finds the arrays of which iteration i reads or fills row i, so that the body can work on that row in place."""
 
 from collections import Counter
 from typing import NamedTuple

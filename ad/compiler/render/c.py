@@ -177,7 +177,7 @@ class Renderer:
         return f"{'__shared__ ' * shared}{aligned}{spelled(pointer.dtype)} {self.name(pointer)}[{size}];"
 
     def initial(self, value: Expr) -> str:
-        """What is only moved, such as a float16, has no literal but zero."""
+        """An initialiser. A type that C only copies, such as float16, has no literal except zero."""
         is_moved = type(value) is ir.Const and isinstance(value.dtype, np.dtype) and value.dtype.char in "eEgG"
         return "{0}" if is_moved else self.expr(value)
 
@@ -228,8 +228,7 @@ class Renderer:
         return self._functions[function]
 
     def batch_element(self, loop: ir.For, qualifier: str = "FG_KERNEL") -> tuple[str, str]:
-        """The function that runs one iteration of a loop over batch elements, and the table of addresses that it
-        needs."""
+        """The function that runs one iteration of a parallel loop, and the table of addresses that it needs."""
         own = walks.defined(loop)
         outer = [name for name in walks.free(loop.body) if name not in own]
         pointers = [name for name in outer if isinstance(name, Pointer)]

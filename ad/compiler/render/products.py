@@ -6,7 +6,7 @@ from flatgrad.ad.compiler.kernels.program import ProductStep, View
 from flatgrad.ad.compiler.render.text import Source, braced, c_type
 
 BLAS_FROM = 2**28  # multiplications per matrix. Below, our own threads do as well, and share other steps out too
-BLAS_TOO = 2**22  # the same in a program whose cores are BLAS's anyway
+BLAS_TOO = 2**22  # the same in a program that already runs BLAS's threads
 _PANEL_BYTES = 16_384  # a panel of b stays in the first cache
 THIN = 16  # rows of a up to which a product costs about as much as reading b
 _CACHED = 2**23  # bytes
@@ -63,7 +63,7 @@ def blas_call(product: ProductStep) -> tuple[Matrices, list[tuple[str, int]]] | 
 
 
 def wants_blas(product: ProductStep, least: int) -> bool:
-    """Not a thin product of a large matrix, which BLAS would first copy."""
+    """Whether to call BLAS. Not for a thin product of a large matrix, which BLAS would first pack."""
     p, itemsize = Matrices.of(product), product.c.dtype.itemsize
     if least == BLAS_FROM and (_streams(p, itemsize) or _streams(p.transposed(), itemsize)):
         return False
@@ -129,7 +129,7 @@ def _strips(p: Matrices, lanes: int) -> list[tuple[int, int, int]]:
 
 
 def _streams(p: Matrices, itemsize: int) -> bool:
-    """Whether the time goes into fetching b, which is quick only along a few long rows at once."""
+    """Whether the product is bound by reading b from memory, which is fast only along a few long rows at once."""
     return p.m <= THIN and p.bn == 1 and p.n * itemsize >= 512 and p.k * abs(p.bk) * itemsize > _CACHED
 
 

@@ -42,10 +42,10 @@ def combined(op: Op, old: Expr, new: Expr) -> Expr:
 
 
 class Elements:
-    """``counters`` has a name for each axis that is left once neighbours that can be one have been merged.
+    """``counters`` has a loop variable for each axis that remains after contiguous neighbours have been merged.
 
-    By default the kernel is a function, with ``parameters`` for which ``arguments`` gives the views. With
-    ``pointer``, its statements stand in the caller and use the caller's pointers.
+    By default the kernel becomes a function with ``parameters``, for which ``arguments`` gives the views. With
+    ``pointer``, its statements are inlined in the caller and use the caller's pointers.
     """
 
     def __init__(self, kernel: Kernel, checks: list[Node], pointer: Callable[[Buffer], Pointer] | None = None) -> None:
@@ -92,7 +92,7 @@ class Elements:
         return list(self.sources.values())
 
     def by_address(self) -> "Elements":
-        """The host of a GPU cannot read a number to pass it."""
+        """Pass scalars by pointer too, as a GPU's host cannot read them from device memory."""
         self.sources = {b: s if isinstance(s, Pointer) else Pointer(s.dtype) for b, s in self.sources.items()}
         return self
 
@@ -136,7 +136,7 @@ class Elements:
         )
 
     def statement(self, op: Op) -> Statement:
-        """A reduce accumulates in its own place."""
+        """The statement for one op. A reduction accumulates directly in its result's memory."""
         args = [self.names[arg] for arg in op.args]
         if op.kind == "check":
             self.checks.append(op.detail)

@@ -1,4 +1,5 @@
-"""The loops of a kernel for one thread: which gets the vectors, which are unrolled, and where totals are kept."""
+"""The loop nest of a kernel for one thread: which loop is vectorised, which are unrolled, and where accumulators
+live."""
 
 import math
 from collections.abc import Sequence
@@ -16,8 +17,8 @@ _UNROLLED = 32  # elements up to which the loops that have no whole vectors are 
 
 
 class Nest:
-    """The outermost ``open`` loops run between ends that the caller gives. ``masks`` is the size in bytes of vectors
-    that have quick masks, if there are such."""
+    """The bounds of the outermost ``open`` loops are parameters. ``masks`` is the width in bytes of vectors with fast
+    masked loads and stores, or 0."""
 
     def __init__(self, elements: Elements, open: int = 0, masks: int = 0) -> None:
         self.elements, shape = elements, elements.shape
@@ -25,7 +26,7 @@ class Nest:
         self.rank = len(shape)
         self.first_reduced = elements.reduced.index(True) if True in elements.reduced else None
         self.in_registers = bool(elements.reduces) and elements.reduced[-1]
-        self.lanes = 0  # of separate totals along the innermost axis, which vectorise and round less
+        self.lanes = 0  # separate accumulators along the innermost axis, which vectorise and round less
         if self.in_registers and not elements.ordered and shape[-1] >= 8:
             has_bytes = any(op.view and op.dtype == ir.BOOL for op in elements.ops)  # it takes more to fill a vector
             wide = min(1 << shape[-1].bit_length() - 1, 64) if has_bytes else 16 if shape[-1] < 128 else 32
@@ -36,7 +37,7 @@ class Nest:
         is_ordered = elements.ordered and not (self.vector == self.rank - 1 > 0 and elements.has_free_rows)
         if is_ordered or (self.rank and elements.reduced[self.vector]):
             self.vector = -1
-        self.unrolled = self.vector + 1 if self.vector >= 0 else self.rank  # the first axis that is
+        self.unrolled = self.vector + 1 if self.vector >= 0 else self.rank  # the first unrolled axis
         while is_ordered and self.unrolled > 1 and math.prod(shape[self.unrolled - 1 :]) <= _UNROLLED // 2:
             self.unrolled -= 1
         self.masks = masks
@@ -81,7 +82,8 @@ class Nest:
         return [*whole, ir.For(counter, ir.integer(last.start), ir.integer(last.stop), guarded, kind)]
 
     def _masked(self, length: int) -> range | None:
-        """The last few elements of a short row would take as long as all the others, so they get a masked vector."""
+        """The range of a masked vector for a short row's remainder, whose scalar epilogue would take as long as the
+        rest."""
         views = [view for op, view in self.elements.views.items() if view.strides[-1] and not op.picks]
         sizes = {view.dtype.itemsize for view in views}
         is_simple = all(view.strides[-1] == 1 and view.dtype.kind == "f" for view in views) and len(sizes) == 1
@@ -91,7 +93,7 @@ class Nest:
         return range(length - rest, length - rest + lanes) if rest.bit_count() > 1 and vectors < _SHORT_ROW else None
 
     def _by_lanes(self, axis: int) -> list[Statement]:
-        """An open loop of this kind must start at 0."""
+        """A reduction loop with one accumulator per lane. If it is open, it must start at 0."""
         counter, stretch, lane = self.elements.counters[axis], Scalar(ir.INT), Scalar(ir.INT)
         whole: Expr = ir.integer(self.elements.shape[axis] // self.lanes)
         rest: int | Expr = self.elements.shape[axis] % self.lanes

@@ -1,4 +1,4 @@
-"""Blocks of steps as the statements of one thread. A target adds its forms of large kernels and of host calls."""
+"""Turns blocks of steps into IR statements for one thread. Each target adds its own large kernels and host calls."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ from flatgrad.ad.core.graph import Node
 from flatgrad.ad.primitives.elementwise import TABLE, where
 
 _INLINED = 32  # elements up to which a kernel is inlined, so that its operands can stay in registers
-_INLINED_IN_LANES = 128  # the same in a function that is compiled for vectors. In another, choices would get none
+_INLINED_IN_LANES = 128  # the same in a vectorised function; elsewhere, inlined selects would not be vectorised
 _MOST_INLINED = 2000  # steps in a function, past which the C compiler would take too long
 _MOST_SCALARS, _LONG_RUN = 1500, 100
 _BETWEEN_POLLS = 10**8  # operations that a loop may take without a look for Ctrl-C
@@ -51,7 +51,7 @@ class Sequencer:
         self.checks: list[Node] = []
         self.calls: list[CallStep] = []
         self.pointers: dict[Buffer, Pointer] = {}
-        self.scalars = 0  # operations that stand in place so far
+        self.scalars = 0  # scalar operations emitted inline so far
         self.plan, self.arena, self.inlines = Plan(), Pointer(Handle.BYTE), False
 
     def task(self, block: Block, plan: Plan, arena: Pointer, repeats: bool) -> list[Statement]:
@@ -121,8 +121,8 @@ class Sequencer:
         return []
 
     def _stands_in_place(self, kernel: Kernel) -> bool:
-        """A compiler takes more than linear time over one function. Unless that is cut into parts later, its long
-        runs of scalars are limited."""
+        """Whether a scalar kernel is emitted inline. C compilers take superlinear time on one function, so long runs of
+        scalars are limited unless the function will be outlined."""
         if kernel.size != 1 or any(op.kind == "reduce" for op in kernel.ops):
             return False
         self.scalars += len(kernel.ops)
@@ -153,7 +153,7 @@ class Sequencer:
         raise NotImplementedError
 
     def _repeated(self, owner: LoopStep | MapStep, body: Body) -> list[Statement]:
-        """One iteration or batch element, which frees what the loops in it have saved."""
+        """The body of a loop or a map, followed by the release of the tapes that are dead by then."""
         mark = Scalar(Handle.MARK)
         start, end = ir.Let(mark, builtin(Builtin.MARK, Handle.MARK)), runtime(Builtin.RELEASE, mark)
         return [start, *body, end] if owner.frees_tapes else list(body)
@@ -218,7 +218,8 @@ class Sequencer:
         return [ir.For(counter, ZERO, limit, iteration, most=loop.most)]
 
     def _add_tape(self, loop: LoopStep, limit: Expr, i: Expr, made: Expr, parts: Sequence[list[Statement]]) -> None:
-        """A loop that makes all its iterations takes its tape at once. Another grows it as it goes."""
+        """Add the statements that allocate the loop's tape: at once for a counted loop, and by growing it for any
+        other."""
         (before, iteration, after), (offsets, size) = parts, loop.record()
         tape = Scalar(Handle.TAPE, mutable=True)
         before.append(ir.Let(tape, builtin(Builtin.NEW_TAPE, Handle.TAPE)))

@@ -1,4 +1,4 @@
-"""Batching: an interpreter whose values stand for many batch elements, stacked on axis 0."""
+"""The interpreter of vmap. Its values stand for many batch elements, stacked on axis 0."""
 
 from typing import TypeGuard
 

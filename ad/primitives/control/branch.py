@@ -60,8 +60,8 @@ def _either(graphs: Sequence[Graph], flags: Flags, derivative: bool) -> list[boo
 
 
 def _slots(saved: Values) -> list[tuple[ArrayType, int]]:
-    """The two sides save their values of one type in the same results. If each had its own, every level of a chain
-    of ``elif`` would hand on those of all the later ones."""
+    """Assign each residual a slot by its type, so that both sides share result slots. Otherwise every level of an
+    ``elif`` chain would pass on the residuals of all later levels."""
     counters = defaultdict[ArrayType, Iterator[int]](itertools.count)
     return [(own, next(counters[own])) for own in map(type_of, saved)]
 

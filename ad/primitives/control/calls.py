@@ -93,7 +93,8 @@ class Checkpoint(Call):
 
 
 class Attempt(Call):
-    """Its first result says whether it succeeded. If not, the others have no derivative, whatever NaN they met."""
+    """A call whose first result says whether it succeeded. After a failure the other results have zero derivatives,
+    even if they are NaN."""
 
     name = "attempt"
 

@@ -1,8 +1,10 @@
-"""Saving against recomputing. A loop whose saved values would pass a budget checkpoints itself, and one that would
-spend longer on the way to memory and back than on its arithmetic runs each iteration again.
+"""Chooses between saving a loop's residuals and recomputing them.
 
-Where the number of iterations is known, that is decided at once. Otherwise the loop first saves everything, for as
-many iterations as the budget holds. A call that needs more is a miss, and jit traces it again with checkpoints.
+A loop whose residuals would exceed a budget gets a checkpoint policy. One that would spend longer storing and loading
+them than computing them reruns each iteration in the backward pass.
+
+With a known trip count this is decided at once. Otherwise the loop saves everything, up to as many iterations as fit
+the budget. A call that needs more fails a guard, and jit traces it again with checkpoints.
 """
 
 import functools
@@ -24,9 +26,9 @@ from flatgrad.ad.primitives.effects import Guard, attempt, can_retrace
 
 BUDGET = 2**30  # bytes
 _INNER = 8  # iterations that are assumed of an inner loop without a bound
-_LONGER = 64  # how many times the budget a loop of unknown length is assumed to save, once it has passed that
+_LONGER = 64  # a loop of unknown length that has exceeded the budget is assumed to need this multiple of it
 _CACHE = 2**25  # bytes
-_PER_BYTE = 4  # operations in vectors that take as long as a byte's way to memory and back
+_PER_BYTE = 4  # SIMD operations that take as long as storing and loading one byte
 _VECTOR = 64  # elements
 _FEWEST_STATES = 20
 
@@ -43,7 +45,7 @@ def bytes_of(values: Sequence[Shaped]) -> int:
 
 
 def _saved_inside(graph: Graph) -> int:
-    """By the graph's loops, going by the bounds on their iterations."""
+    """The bytes that the graph's loops save, estimated from the bounds on their trip counts."""
     total = 0
     for node in graph.nodes:
         inner = max(map(_saved_inside, node.graphs), default=0)
@@ -55,7 +57,7 @@ def _saved_inside(graph: Graph) -> int:
 
 
 def _policy(count: int, saved: int, carry: int) -> Policy | None:
-    """The one with the least extra work that keeps to the budget. None if it would not save much."""
+    """The policy with the least recomputation that fits the budget, or None if no policy saves much."""
     every = max(math.isqrt(count * carry // saved), 1)
     if (needed := count // every * carry + every * saved) <= BUDGET:
         return Periodic(every)
@@ -87,8 +89,8 @@ def _recomputing(graph: Graph, p: LoopOperands[Value]) -> list[Value]:
 
 
 def checkpointing(forward: Graph, p: LoopOperands[Value], most: int | None) -> Callable[..., Values] | Capped | None:
-    """What to do about a loop without tapes, whose body saves as ``forward`` does: run it another way, cap it, or
-    leave it as it is."""
+    """Decide for a loop whose body with residuals is ``forward``. Returns a function that runs it another way, a cap on
+    its iterations, or None to leave it as it is."""
     saved = bytes_of(forward.outputs[1 + len(p.carry) :]) + _saved_inside(forward)
     if most and most * saved > _CACHE and _is_quicker_again(forward, saved, bytes_of(p.carry), most):
         return _recomputing
@@ -99,7 +101,7 @@ def checkpointing(forward: Graph, p: LoopOperands[Value], most: int | None) -> C
     count = min(most or math.inf, math.inf if is_exact else _LONGER * fitting)
     if (policy := _policy(int(count), saved, bytes_of(p.carry))) is None:
         return None
-    if not is_exact and any(type(trace) is Repeated for trace in state.traces):  # the outer one answers for it
+    if not is_exact and any(type(trace) is Repeated for trace in state.traces):  # the outer loop's decision covers it
         return None
     if not is_exact and (miss := attempt(f"saves {saved} bytes")):
         message = f"{user_line()} has a loop that saves more than {BUDGET} bytes for its derivative"
@@ -108,7 +110,7 @@ def checkpointing(forward: Graph, p: LoopOperands[Value], most: int | None) -> C
 
 
 class _Iteration(Checkpoint):
-    """One batch element of a parallel loop. It runs again for its adjoint if what all save would not stay in the
+    """The body of a parallel loop. It is rerun for its adjoint if the residuals of all iterations would not fit in the
     cache."""
 
     def vjp(self, args: Values, active: Flags, graphs: tuple[Graph]) -> NestedVjpResults:

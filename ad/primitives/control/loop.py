@@ -65,7 +65,7 @@ _Backward = Callable[[Values, Values, Values], tuple[Values, Values, Values]]
 
 
 def counter(n: int) -> Value:
-    """A number of iterations, or a position among them."""
+    """An int64 value for a trip count or a loop index."""
     return INDEX.dtype.type(n)
 
 
@@ -164,7 +164,7 @@ def bind_loop(
 
 
 class LoopOperands(NamedTuple, Generic[T]):
-    """One thing for each operand of a loop: its value, its tangent, or a flag."""
+    """A loop's operands by role. The items may be values, tangents or flags."""
 
     limit: T
     go: T
@@ -174,7 +174,7 @@ class LoopOperands(NamedTuple, Generic[T]):
 
 
 class Sizes(NamedTuple):
-    """How a loop's flat lists divide."""
+    """The numbers of constants and carries, which split a loop's flat lists by role."""
 
     constants: int
     carry: int
@@ -295,7 +295,7 @@ class Loop(HigherOrder):
         reversal: Reversal | None,
         most: int | None,
     ) -> NestedVjpResults:
-        from flatgrad.ad.primitives.control.checkpoints import checkpointing  # which is made of loops in turn
+        from flatgrad.ad.primitives.control.checkpoints import checkpointing  # imported late, as it builds loops itself
 
         (graph,) = graphs
         p = sizes.operands(args)
@@ -360,14 +360,15 @@ def _filled(derivatives: Tangents, values: Values, flags: Flags) -> list[Value]:
 
 
 def _halves(values: Values, flags: Flags) -> tuple[Values, Tangents]:
-    """Values that are followed by the tangents of the flagged ones: the values, and a tangent or None for each."""
+    """Split a list of values followed by the tangents of the flagged ones into the values and a tangent or None for
+    each."""
     return values[: len(flags)], spread(values[len(flags) :], flags)
 
 
 def _saving(
     graph: Graph, sizes: Sizes, p: LoopOperands[Value], active: LoopOperands[bool], active_ys: Flags, most: int | None
 ) -> tuple[Closure, Pullback]:
-    """The body with further ys, which save what the backward pass of an iteration reads, and that pass."""
+    """The forward body, with extra ys that save one iteration's residuals, and the pullback that reads those."""
     pullbacks = []
 
     def forward(i: Value, carry: Values, x: Values) -> Iteration:
@@ -408,7 +409,7 @@ def _backward(
 def _without_saving(
     graph: Graph, sizes: Sizes, p: LoopOperands[Value], active: LoopOperands[bool], reversal: Reversal
 ) -> tuple[Results, _Backward]:
-    """Run a loop that has no tapes as it is, and leave its backward pass to ``reversal``."""
+    """Run a loop without saving residuals, and leave its backward pass to ``reversal``."""
     graph = within_rule(graph)
 
     def body(i: Value, carry: Values, x: Values) -> Iteration:

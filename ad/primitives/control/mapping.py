@@ -1,7 +1,6 @@
-"""The map primitive: ``map(*constants, *stacks)`` runs its graph on each batch element of the stacks, independently.
+"""The map primitive: ``map(*constants, *stacks)`` runs its graph on each element of the stacks, independently.
 
-It is what vmap makes of anything whose work differs between batch elements. Compiled, the batch elements become
-threads.
+vmap makes one wherever control flow differs between batch elements. Compiled, it runs on threads and in SIMD lanes.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""Splitting a nested graph's reverse mode into what runs now, what is saved, and what runs backwards."""
+"""Partial evaluation of a nested graph's reverse mode: the forward part, the residuals, and the backward part."""
 
 import math
 
@@ -9,15 +9,15 @@ from flatgrad.ad.core.types import Cotangents, Flags, Value, Values
 from flatgrad.ad.primitives.elementwise import is_by_products, power
 from flatgrad.ad.primitives.indexing import gather, slice_
 
-_DEEPEST = 48  # cheap operations in a row that are computed again. A random number takes more
+_DEEPEST = 48  # the longest chain of cheap operations that is recomputed. A random number's is longer
 
 
 class Pullback:
-    """Runs ``graph`` on ``args`` inside the graph being recorded, and records its backward pass apart.
+    """Runs ``graph`` on ``args`` inside the graph being recorded, and records its backward pass separately.
 
-    The enclosing primitive must hand ``saved`` to the backward pass. That never includes a value from outside
-    the graph being recorded, one in ``given`` (which the backward pass has anyway), or what is cheap to get from
-    those. The inputs that are ``seeded`` have their cotangents added, in place, to sums passed in.
+    The enclosing primitive must hand the residuals, ``saved``, to the backward pass. They exclude values from outside
+    the graph being recorded, those in ``given`` (which the backward pass has anyway), and whatever is cheap to
+    recompute from these. The cotangents of ``seeded`` inputs are added in place to sums that the caller passes.
     """
 
     def __init__(
@@ -70,15 +70,16 @@ class Pullback:
 
 
 def _is_cheap(node: Node) -> bool:
-    """A real power is slow, and its last bit may differ between scalar and vector code."""
+    """Whether to recompute a node. A general power is slow, and its last bit may differ between scalar and SIMD
+    code."""
     if node.primitive.name == power.name and node.outputs[0].dtype.kind == "f":
         return is_by_products(node.inputs[1])
     return node.primitive.cheap
 
 
 def _is_costly(value: Value) -> bool:
-    """Whether an enclosing loop had better not save this array whole on each iteration, as the loops from there to
-    here read too little of it. Their bounds may be loose."""
+    """Whether recomputing a read of this array would make an enclosing loop save the whole array on each iteration,
+    although the inner loops read little of it. Their bounds may be loose."""
     if not isinstance(value, Staged) or not value.owner.saves:
         return False
     between = [own.most or 1 for own in state.traces if type(own) is Repeated and own.level > value.owner.level]

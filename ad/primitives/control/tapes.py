@@ -1,7 +1,7 @@
-"""TapeArray: what a loop saves, one element per iteration, however many iterations there are.
+"""Tapes: the residuals that a loop saves for its backward pass, one element per iteration.
 
-A tape is a scalar of a TapeDType (loop.py), so a batch of them is an array and they nest. Only loops make and read
-them. Past its end a tape reads as zeros, so the empty one is the zero tangent.
+A tape is a scalar whose dtype is a ``TapeDType`` (loop.py), so a batch of tapes is an array, and tapes can nest. Only
+loops write and read them. Past its end a tape reads as zeros, so the empty tape is the zero tangent.
 """
 
 from collections.abc import Callable, Sequence

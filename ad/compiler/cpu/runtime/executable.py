@@ -42,7 +42,7 @@ def _start_runtime(compiler: list[str], meanwhile: Callable[[], None]) -> None:
 
 
 def watcher(facts: tuple[np.ndarray, object]) -> Callable[[], bool]:
-    """watch.c's function for these rows. Without a runtime it knows nothing."""
+    """The function of watch.c that checks these facts. Without a runtime, one that always gives False."""
     return _runtimes[0].fg_watcher(facts) if _runtimes else bool
 
 

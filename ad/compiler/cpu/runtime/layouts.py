@@ -23,7 +23,7 @@ def _knows_number(runtime: ctypes.CDLL, number: complex | np.generic) -> bool:
 
 
 def are_known(runtime: ctypes.CDLL) -> bool:
-    """The runtime reads the fields of some samples, and Python says what it should find."""
+    """Have the runtime read the fields of some sample objects, and compare them with what Python reports."""
     plain = np.zeros(30).reshape(2, 3, 5)
     arrays = [plain, plain[:, ::2], np.frombuffer(bytes(8)), np.frombuffer(bytearray(9), offset=1)]
     dtypes = [np.dtype(code) for code in ("?", "<i2", ">f8", "c8")]

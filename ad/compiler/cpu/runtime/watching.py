@@ -35,7 +35,7 @@ def _offsets() -> tuple[int, int, int]:
 
 
 class HeapWatch:
-    """Each method notes what a place holds now."""
+    """Each method records what some place holds now."""
 
     def __init__(self) -> None:
         self._rows: dict[tuple[int, ...], None] = {}
@@ -83,7 +83,7 @@ class HeapWatch:
         self._add(_FactKind.NAMESPACE, thing, 0, None, vars(thing))
 
     def check(self) -> Callable[[], bool]:
-        """Whether all is still so. The runtime must have been started."""
+        """A function that tells whether all recorded facts still hold. The runtime must have been started."""
         if -1 in _offsets():
             return bool
         return executable.watcher((np.array(list(self._rows), np.uintp), self._kept))

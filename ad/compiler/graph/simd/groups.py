@@ -1,4 +1,4 @@
-"""Which maps are regrouped, and the map over groups of batch elements that replaces each."""
+"""Chooses the maps to vectorise, and replaces each by a map over groups of batch elements, one per SIMD lane."""
 
 import functools
 import math
@@ -22,12 +22,12 @@ from flatgrad.ad.primitives.control.mapping import mapped, run_map
 from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 
-_WIDTH = 32  # the truth values in a vector of AVX2
-_FEWEST_WIDE = 4  # groups from which the truth values fill a wider vector too
-_WIDEST = 256  # elements of a batch element's own array, past which it fills the vectors by itself
+_WIDTH = 32  # booleans in an AVX2 vector
+_FEWEST_WIDE = 4  # groups from which the width grows to fill a wider vector with booleans
+_WIDEST = 256  # size of a per-element array that fills the vectors by itself
 _TOTALS_APART = 2**18  # elements that the totals of all groups may take before groups share them
 _TOTALS_ON_GPU = 2**27
-_WORK_PER_TOTAL = 512  # operations that pay for one more element of those
+_WORK_PER_TOTAL = 512  # operations that justify one more element of such totals
 _MOST_CHUNKS = 32
 _SHORT_BRANCH = 1000  # operations
 
@@ -49,7 +49,7 @@ def _is_zeros(node: Node) -> bool:
 
 
 def _with_totals(node: Node, uses: dict[Var, list[tuple[Node | None, int]]]) -> _MapBody:
-    """A result that is only summed over the batch elements need not be kept for each."""
+    """The map's body, in which a result that is only summed over the batch is accumulated into a total instead."""
 
     def is_summed(var: Var) -> bool:
         readers = [reader for reader, _ in uses[var]]
@@ -78,8 +78,7 @@ def _with_totals(node: Node, uses: dict[Var, list[tuple[Node | None, int]]]) -> 
 
 
 def _suit_lanes(maps: Sequence[Node], batch_elements: dict[int, _MapBody]) -> bool:
-    """Whether there are enough batch elements, and their own arrays are small. An outer product is likely a total's
-    term."""
+    """Whether the batch is large and its elements' arrays are small. An outer product that feeds a total is exempt."""
 
     def is_wide(node: Node, totals: chains.Links) -> bool:
         if not isinstance(node.primitive, Elementwise) or node.outputs[0] in totals:
@@ -93,7 +92,8 @@ def _suit_lanes(maps: Sequence[Node], batch_elements: dict[int, _MapBody]) -> bo
 
 
 def _families(graph: Graph, uses: dict[Var, list[tuple[Node | None, int]]]) -> list[tuple[list[Node], bool]]:
-    """The maps that hand each other tapes, and whether nothing else touches those."""
+    """Groups of maps connected by tapes, which must be vectorised together, and whether nothing else uses those
+    tapes."""
     families: dict[int, list[Node]] = {}
     for node in (node for node in graph.nodes if node.primitive is mapped):
         makers = [graph.makers.get(var) for var in variables(node.inputs) if is_tape(var)]
@@ -111,7 +111,7 @@ def _families(graph: Graph, uses: dict[Var, list[tuple[Node | None, int]]]) -> l
 
 
 def _grouped(stack: Value, width: int) -> Value:
-    """The last batch element fills the last group."""
+    """The stack in groups of ``width``, with the lanes last. The final group is padded with the last element."""
     size, groups = stack.shape[0], -(-stack.shape[0] // width)
     if size % width:
         stack = gather(stack, np.minimum(np.arange(groups * width), size - 1), axes=(0,))
@@ -188,7 +188,7 @@ def _run(node: Node, batch_element: _MapBody, width: int, args: Values, budget: 
 
 
 def _is_a_choice(node: Node) -> bool:
-    """Whether it is the map that ``vmap`` makes of a short branch, which would keep the work around it apart."""
+    """Whether this is a map around one short branch, as ``vmap`` makes. As a select it can fuse with its neighbours."""
     if node.primitive is not mapped or node.has_effect or len(own := node.graphs[0].nodes) != 1:
         return False
     return own[0].primitive is branch and vectorise.is_selectable(own[0]) and cost.work(own) <= _SHORT_BRANCH
@@ -242,7 +242,7 @@ def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
 
 
 def _can_run(maps: Sequence[Node], batch_elements: dict[int, _MapBody], width: int) -> bool:
-    """Found by recording them once for nothing."""
+    """Whether these maps can be vectorised, found by a speculative trace."""
     made = {var for node in maps for var in node.outputs if is_tape(var)}
     given = list({var for node in maps for var in variables(node.inputs)} - made)
 
@@ -280,5 +280,5 @@ def has_maps(graph: Graph) -> bool:
 
 
 def regrouped(closure: Closure, target: Target) -> Closure:
-    """The closure's graph has no calls left in it."""
+    """Vectorise the maps of a closure whose calls have been inlined."""
     return closure.rewritten(functools.partial(_replaced, closure.graph, target))

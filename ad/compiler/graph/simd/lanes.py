@@ -1,5 +1,4 @@
-"""Primitives on the values of several batch elements at once. Such a value has one more axis, the last, for the
-lanes."""
+"""SIMD rules for primitives. A value that differs between batch elements has one more axis, the last, for the lanes."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +33,7 @@ def lanes_last(value: Value) -> Value:
 
 
 def only(mask: Value | None, value: Value) -> Value:
-    """With zeros in the lanes that are not running."""
+    """The value with zeros in the inactive lanes."""
     return value if mask is None else where(mask, value, value.dtype.type(0))
 
 
@@ -51,14 +50,14 @@ class Lanes:
         return broadcasted(self.aligned(value, atom), (*atom.shape, self.width))
 
     def apply(self, node: Node, args: Values) -> Sequence[Value]:
-        """A node without graphs or effects, of which some operands have lanes."""
+        """Apply a node that has no graphs or effects to operands of which some have lanes."""
         if any(isinstance(atom.dtype, TapeDType) for atom in node.inputs):
             raise UnsuitedError
         if (result := self._by_rule(node, args)) is not None:
             return [result]
         flags = list(map(has_lanes, args, node.inputs))
         if node.primitive.routine(*map(type_of, node.inputs), **node.params) is None:
-            raise UnsuitedError  # on the host, what idle lanes hold might raise
+            raise UnsuitedError  # a host call might raise on the contents of inactive lanes
         inputs = [Var(type_of(atom)) for atom in node.inputs]
         stacks = [lanes_first(arg) if flag else arg for arg, flag in zip(args, flags, strict=True)]
         graph = Graph(inputs, [node._replace(inputs=inputs)], node.outputs)
@@ -86,7 +85,8 @@ class Lanes:
         return self._product(node, *args) if primitive is matmul else None
 
     def _places(self, node: Node, args: Values, first: int) -> tuple[Values, Shape]:
-        """Indices that differ between batch elements are given for every axis, so that the lanes come out last."""
+        """The indices and axes of a gather or scatter. If an index differs between lanes, every axis gets one, so that
+        the lanes come out last."""
         indices, atoms, axes = args[first:], node.inputs[first:], node.params["axes"]
         if not any(map(has_lanes, indices, atoms)):
             return indices, axes
@@ -111,7 +111,7 @@ class Lanes:
         return node.primitive(x, new, *indices, add=node.params["add"], **place)
 
     def _product(self, node: Node, a: Value, b: Value) -> Value:
-        """With a matrix that the batch elements share, their products are one."""
+        """A matrix product. If one operand is shared by all lanes, it is a single product."""
         (left, right), out = node.inputs, node.outputs[0]
         *stack, rows, columns = out.shape
         if not has_lanes(a, left):
@@ -127,7 +127,7 @@ class Lanes:
         return reduce_sum(terms, axes=(len(stack) + 1,))
 
     def summed(self, graph: Graph, atom: Atom, values: dict[Var, Value], mask: Value | None) -> Value:
-        """The sum of a value over the running lanes. That of outer products is a matrix product."""
+        """The sum of a value over the active lanes. A sum of outer products becomes a matrix product."""
 
         def running(of: Atom) -> Value:
             return only(mask, self.widened(values[of] if type(of) is Var else of, of))

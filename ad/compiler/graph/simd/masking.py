@@ -1,5 +1,5 @@
-"""A batch element's graph, run for several batch elements at once. A mask says which lanes a loop or a branch still
-concerns."""
+"""Runs a map's body for several batch elements at once, as ISPC does. A mask holds the lanes that are active in a loop
+or a branch."""
 
 import functools
 from collections.abc import Sequence
@@ -33,21 +33,22 @@ def _any(mask: Value) -> Value:
 
 
 def _numbered(error: ErrorMaker, own_axes: int, batch_index: Shape, *values: int) -> BaseException:
-    """The map now counts groups of batch elements, so the batch element's own number comes as the last value."""
+    """The error for the right batch element. The map's index now counts groups, so the element's own comes as the last
+    value."""
     at = len(batch_index) - own_axes - 1
     return error((*batch_index[:at], values[-1], *batch_index[at + 1 :]), *values[:-1])
 
 
 class MaskedInterpreter:
-    """``numbers`` has those of the batch elements: one for each lane, or a single one to run without lanes. The values
-    in ``totals`` have no lanes, since only their sum over the batch elements is wanted."""
+    """``numbers`` holds the batch index of each lane, or a single index to run without lanes. The values in ``totals``
+    have no lanes, since only their sum over the batch is needed."""
 
     def __init__(self, numbers: Value, totals: chains.Links) -> None:
         self.numbers, self.totals, self.lanes = numbers, totals, Lanes(numbers.shape[0] if numbers.shape else 0)
-        self.kept: chains.Links = {}  # results that must be their operand in the lanes that are not running
+        self.kept: chains.Links = {}  # results that must equal their operand in the inactive lanes
 
     def run(self, graph: Graph, args: Values, mask: Mask) -> list[Value]:
-        """At least one lane is running."""
+        """Run a graph under ``mask``, which must have at least one active lane."""
         values, outer = dict(zip(graph.inputs, args, strict=True)), state.line
         try:
             for node in graph.nodes:
@@ -167,7 +168,8 @@ class MaskedInterpreter:
         return [iterations, *carry, *ys]
 
     def _saved(self, value: Value, atom: Atom, mask: Mask) -> Value:
-        """A lane that has stopped reads zeros from a tape, as it would past the end of its own."""
+        """The residual with zeros in the inactive lanes, which is what those would read past the end of their own
+        tapes."""
         is_number = not is_tape(atom) and atom.dtype.kind in "fc"
         return only(mask, self.lanes.widened(value, atom)) if is_number and mask is not None else value
 
@@ -195,7 +197,8 @@ class MaskedInterpreter:
         return run_cond(pred, lambda: unified(0), lambda: unified(1))
 
     def _both_sides(self, node: Node, operands: list[Value], *masks: Value) -> list[Value]:
-        """The second side goes on from where the first has left the totals and the arrays that both only write to."""
+        """Run both sides of a divergent branch. The second continues with the totals and write-only arrays of the
+        first."""
         passed: dict[int, int] = {}
         for position, out in enumerate(node.outputs):
             links: chains.Links = {}
@@ -236,7 +239,8 @@ class MaskedInterpreter:
     def _unless_idle(
         self, graph: Graph, mask: Value, run: Thunk, operands: Values, passed: dict[int, int], kept: dict[int, Value]
     ) -> list[Value]:
-        """A side that no lane takes gives the ``passed`` operands, what is ``kept``, and else zeros."""
+        """Run a side unless no lane takes it. A skipped side yields the ``passed`` operands, the ``kept`` values, and
+        else zeros."""
         if all(node.primitive.total for node in graph.nodes) and len(graph.nodes) < 8:
             return list(run())
         side, known = stage(run, []), {**kept, **{k: operands[source] for k, source in passed.items()}}

@@ -1,7 +1,8 @@
-"""Loops over run-time lengths whose iterations are independent, as a mask or ``x[:i]`` makes them.
+"""Sweeps: loops over lengths that are known only at run time, as a mask or ``x[:i]`` gives, with independent
+iterations.
 
-The tracer says what is to become of the elements, and the target decides the loops: one element in an iteration, which
-the CPU's passes put in lanes, or a chunk of elements. As with any loop, that happens before a derivative is taken.
+The tracer describes the work per element, and the target chooses the loops: one element per iteration, which the CPU's
+passes vectorise, or a chunk per iteration on a GPU. As with any loop, this happens before derivatives are taken.
 """
 
 import math

@@ -35,11 +35,11 @@ from flatgrad.ad.primitives.scans import RUNNING
 
 FEWEST = 64  # elements from which chunks pay
 _NARROW, _WIDE = 128, 2**22  # elements
-_EMPTIEST = 8  # all but a narrow chunk have one real lane in so many, which bounds what a gradient saves in vain
+_EMPTIEST = 8  # a wide chunk has at least one real lane in this many, which bounds wasted residuals
 
 
 class Chunk(NamedTuple):
-    """For each lane, its index on each axis and whether it is real. Those that are come last."""
+    """Each lane's index on each axis, and whether it is real or padding. The real lanes come last."""
 
     indices: Values
     is_real: Value
@@ -52,7 +52,8 @@ class Chunk(NamedTuple):
         return scatter(whole, self.or_else(value, _nothing(value)), *places, axes=_first(places), add=True)
 
     def written(self, whole: Value, value: Value, places: Values, may_repeat: bool = False) -> Value:
-        """Clearing and adding needs no order among the lanes, and nor does its derivative."""
+        """Write a chunk. Where it can, it clears and then adds, which needs no order among lanes, and nor does its
+        adjoint."""
         if may_repeat or value.dtype.char not in "fdFD":
             return scatter(whole, value, *places, axes=_first(places), add=False)
         cleared = scatter(whole, broadcasted(_nothing(value), value.shape), *places, axes=_first(places), add=False)
@@ -64,13 +65,13 @@ def _first(places: Values) -> Shape:
 
 
 def _nothing(like: Value) -> Value:
-    """Adding it changes not even the sign of a zero."""
+    """The additive identity that preserves even the sign of zero."""
     return -like.dtype.type(0) if like.dtype.kind in "fc" else like.dtype.type(0)
 
 
 @functools.lru_cache(4)
 def numbers_below(n: int) -> Value:
-    """The same array each time, of which a program then holds one copy."""
+    """``arange(n)``, cached so that a program holds only one copy."""
     return np.arange(n, dtype=np.int32 if n < 2**31 else INT64)
 
 
@@ -116,8 +117,8 @@ class Chunked:
         return batch_flat(self._closure, chunk.indices, [True] * len(chunk.indices))[0]
 
     def runs(self) -> Iterator[ChunkRun]:
-        """The batch elements of a ``vmap`` share the card, and get only narrow chunks, as does a length with no
-        bound."""
+        """The runs of chunks, from wide to narrow. Under ``vmap``, or if a length has no bound, all chunks are
+        narrow."""
         lengths = [converted(with_weak(n, False), INT64) for n in self._sweep.lengths]
         total, first, narrow = math.prod(lengths), ZERO, max(_NARROW // self._size, 1)
         bounds = [bound for bound in self._sweep.bounds if bound is not None]
@@ -187,7 +188,7 @@ class ChunkedSweep(SerialSweep):
         return self.along(1).tabulated(column, [size], ArrayType((), dtype))
 
     def positions(self, element: Element, mask: Value | None, room: int, dtype: np.dtype) -> Values:
-        """The indices of the false elements follow, so that no two writes collide."""
+        """As for a serial sweep. The false elements' indices follow the true ones', so that no two writes collide."""
         if mask is None:
             sizes = [bound for bound in self.bounds if bound is not None]
             mask = self.tabulated(element, sizes, ArrayType((), np.dtype(bool)))
@@ -205,7 +206,7 @@ def _without_lane(error: ErrorMaker, batch_index: Shape, *values: object) -> Bas
 
 
 def _naming_no_lane(graph: Graph) -> Graph:
-    """A failed check names the batch element, which a lane is not."""
+    """The graph with the lane dropped from the batch index that its failed checks report."""
 
     def changed(node: Node) -> Node:
         if node.primitive is not check:

@@ -24,11 +24,11 @@ _TOGETHER = 8  # rows that are added in one pass over the result
 
 
 class Assignment(NamedTuple):
-    """A write of one element at each index, as one write and as the parts of a scatter.
+    """An assignment of one element per index, described both as a write and as the operands of a scatter.
 
-    ``write(whole, indices, ready)`` makes it. If ``source`` is given, it reads the target too: all its elements are
-    computed first, and ``ready`` has the one for these indices. ``value`` is what ``write`` leaves or ``adds`` at
-    ``places``, which has an index for each axis of the target.
+    ``write(whole, indices, ready)`` performs it. If ``source`` is given, the right side reads the target too: all its
+    elements are computed first, and ``ready`` holds the one for these indices. ``value`` is what is stored, or with
+    ``adds`` added, at ``places``, which gives an index for each axis of the target.
     """
 
     write: Callable[[Value, Values, Values], Value]
@@ -167,7 +167,7 @@ class SerialSweep:
         return self._where_any(mask, body, start) if mask is not None and is_long else self.in_turn(body, start)
 
     def _where_any(self, mask: Value, body: Body, start: Values) -> Values:
-        """As ``in_turn``, but for the blocks of the mask's last axis in which nothing is true."""
+        """As ``in_turn``, but skipping the blocks of the mask's last axis that are all false."""
         *outer, length = mask.shape
         blocks, rest = divmod(length, _BLOCK)
         has_any = mask[..., : length - rest].reshape(*outer, blocks, _BLOCK).sum(-1, np.float32) > 0  # quicker than any

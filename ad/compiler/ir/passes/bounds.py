@@ -1,4 +1,5 @@
-"""Bounds checks: dropped where the loops' ranges prove them, and else made once, before the innermost loop."""
+"""Bounds check elimination: drops checks that loop ranges prove, and hoists the rest by versioning the innermost
+loop."""
 
 import dataclasses
 import functools
@@ -97,7 +98,7 @@ class _Folding:
                     needs[form] = min(length, needs.get(form, length))
         if not any(form.factor(loop.counter) for form in needs):
             return loop
-        # The ends tell nothing of a sum that wraps around between them, which takes a longer loop than this.
+        # The end points prove nothing if the index overflows between them, which needs a longer loop than this.
         tests: list[Expr] = [ir.Apply(TABLE["less"], [loop.stop, ir.integer(2**32)], ir.BOOL)]
         saved = dict(self.ranges.assumed)
         for form, length in needs.items():

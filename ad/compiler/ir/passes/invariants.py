@@ -1,4 +1,4 @@
-"""What is the same on every iteration of a loop is computed before it."""
+"""Loop-invariant code motion."""
 
 import dataclasses
 
@@ -26,7 +26,7 @@ class _Hoisting:
 
     def body(self, body: Body) -> list[Statement]:
         result: list[Statement] = []
-        moved: set[Scalar] = set()  # a loop and that of its last few elements have the same names
+        moved: set[Scalar] = set()  # a loop and its masked remainder define the same names
 
         def without_moved(masked: Body) -> Body:
             return [own for own in masked if not (isinstance(own, ir.Let) and own.name in moved)]

@@ -1,4 +1,4 @@
-"""A loop of scalars whose iterations are independent runs in the lanes of a vector."""
+"""Marks for SIMD the loops whose trip count is known only at run time and whose iterations are independent."""
 
 import dataclasses
 from collections import Counter
@@ -15,7 +15,7 @@ _FEWEST_ITERATIONS = 8
 
 
 def _sums(loop: ir.For) -> list[Scalar] | None:
-    """The variables, if each is only added to, and by the addition whose order is free."""
+    """The loop's reduction variables, or None unless every assigned variable is a sum that may be reassociated."""
     values: dict[Expr, Expr] = {s.name: s.value for s in loop.body if isinstance(s, ir.Let)}
     uses = Counter(name for statement in loop.body for name in walks.used(statement))
     found = []
@@ -30,7 +30,7 @@ def _sums(loop: ir.For) -> list[Scalar] | None:
 
 
 def _is_independent(loop: ir.For, ranges: Ranges) -> bool:
-    """Whether each iteration has its own element of every array that is written, and reads no other of it."""
+    """Whether each iteration accesses only its own element of every array that is written."""
     inside = {name for statement in loop.body for name in walks.defined(statement)}
     places: dict[Pointer, set[IndexForm | None]] = {}
     written = set()

@@ -1,4 +1,4 @@
-"""Integers as sums of multiples of names, and the least and the greatest values that they can take."""
+"""Range analysis: integers as affine forms, and the bounds on their values."""
 
 import math
 from typing import NamedTuple
@@ -106,7 +106,7 @@ class Ranges:
         self.tops[loop.counter] = [form.shifted(-1) for form in self._forms(*stops)] + most
 
     def highest(self, form: IndexForm, depth: int = 0) -> float:
-        """The latest name is replaced by its bound first, so that earlier ones may cancel."""
+        """An upper bound. The latest name is replaced by its bound first, so that earlier names may cancel."""
         if not form.terms:
             return form.offset
         if form.terms in self.assumed:

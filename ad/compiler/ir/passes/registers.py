@@ -1,4 +1,4 @@
-"""Memory of one element, whose address nothing needs, becomes a name."""
+"""Promotes one-element allocations whose address is never taken to scalar variables, as LLVM's mem2reg does."""
 
 import dataclasses
 from collections import Counter
@@ -33,7 +33,7 @@ class _ToRegisters:
         return self.values.get(expr, expr) if type(expr) is Scalar else walks.with_operands(expr, self.expr)
 
     def named(self, key: Pointer | Scalar, name: Scalar, value: Expr, statement: Statement) -> list[Statement]:
-        """A constant or another fixed name needs no name of its own."""
+        """Bind a name to a value. Constants and immutable names are propagated instead."""
         is_fixed = type(value) is ir.Const or (type(value) is Scalar and not value.mutable)
         self.values[key] = value if is_fixed else name
         return [] if is_fixed else [ir.Let(name, value, line=statement.line)]

@@ -1,4 +1,4 @@
-"""Names that nothing reads are dropped."""
+"""Dead code elimination."""
 
 import dataclasses
 
