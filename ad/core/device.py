@@ -64,7 +64,20 @@ def require_one_device(args: Sequence[Tree], kwargs: Mapping[str, Tree], on_gpu:
 
 
 def to_gpu(x: TreeT) -> TreeT:
-    """The tree ``x`` with each NumPy array copied to the current GPU, as a CuPy array. Ties are kept."""
+    """The tree ``x`` with each NumPy array copied to the current GPU, as a CuPy array.
+
+    Args:
+        x: An array, or a tree of them. Other leaves are left as they are.
+
+    Returns:
+        A tree of the same structure. Leaves that were one array are one array in it too.
+
+    Raises:
+        RuntimeError: If CuPy is not installed, or finds no GPU.
+
+    Examples:
+        >>> params = fg.to_gpu({"w": np.ones(2)})  # doctest: +SKIP
+    """
     advice = "to_gpu needs an NVIDIA GPU and CuPy: pip install 'flatgrad[gpu]'"
     try:
         import cupy
@@ -82,10 +95,17 @@ def to_gpu(x: TreeT) -> TreeT:
 
 
 def to_cpu(x: TreeT) -> TreeT:
-    """The tree ``x`` with each CuPy array copied to the host, as a NumPy array. Ties are kept.
+    """The tree ``x`` with each CuPy array copied to the host, as a NumPy array.
 
-    >>> to_cpu({"w": np.ones(2)})
-    {'w': array([1., 1.])}
+    Args:
+        x: An array, or a tree of them. Other leaves are left as they are.
+
+    Returns:
+        A tree of the same structure. Leaves that were one array are one array in it too.
+
+    Examples:
+        >>> fg.to_cpu({"w": np.ones(2)})
+        {'w': array([1., 1.])}
     """
     return _moved(x, lambda leaf: leaf.get() if is_cupy(leaf) else leaf)
 

@@ -12,7 +12,17 @@ LINE = re.compile(r"\S+:\d+(?: \(in (\w+), from \S+:\d+\))?")  # as user_line gi
 
 
 class TraceError(TypeError):
-    """A traced value was used in a way that would lose its derivative or cannot be compiled."""
+    """A traced value was used in a way that would lose its derivative or cannot be compiled.
+
+    The message starts with the user's line, and says what to write instead.
+
+    Examples:
+        >>> try:
+        ...     fg.grad(lambda x: np.unpackbits(x).sum())(np.ones(2))
+        ... except fg.TraceError as error:
+        ...     print("unpackbits" in str(error))
+        True
+    """
 
     def __str__(self) -> str:
         text = super().__str__()
@@ -54,7 +64,19 @@ class OuterEffect(Bailout):
 
 
 class FallbackWarning(UserWarning):
-    """A function could not be compiled or batched, so Python runs it. The result is the same, but comes much later."""
+    """A function could not be compiled or batched, so Python runs it. The result is the same, but is much slower.
+
+    The message gives the line and the reason. ``jit(f, strict=True)`` raises ``TraceError`` instead.
+
+    Examples:
+        To make every fallback an error:
+
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", fg.FallbackWarning)
+        ...     print(fg.vmap(np.sum)(np.ones((2, 3))))
+        [3. 3.]
+    """
 
 
 class SourceLine(NamedTuple):

@@ -285,7 +285,7 @@ class Stage(Trace):
     def __enter__(self) -> "Stage":
         if self.records_user_code:
             _require_shallow(sum(isinstance(trace, Stage) and trace.records_user_code for trace in state.traces))
-        recursion.make_room(len(state.traces))
+        recursion.raise_limit(len(state.traces))
         self._outer, state.stage = state.stage, self
         return super().__enter__()
 

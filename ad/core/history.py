@@ -15,7 +15,7 @@ from flatgrad.ad.core.types import Params, Value, Values
 
 _MEMORY = 2**28  # bytes of operations and of their constants, past which a trace forgets them
 _STEP_BYTES = 512
-_RECKONED = 64  # operations between two updates of the memory count
+_CHARGED_EVERY = 64  # operations between two updates of the memory count
 
 Source = Any  # the slot of a value of the trace, a constant, or a variable of a nested graph
 Step = tuple[Primitive, Sequence[Source], Params, list[int | None]]  # the last are the slots of its results
@@ -61,7 +61,7 @@ class Differentiating(Trace):
         self.steps: list[Step] = []
         self._makers: dict[int | None, Step] = {}
         self._constants: set[int] = set()
-        self._room, self._counted, self._listed = _MEMORY, 0, 0
+        self._bytes_left, self._counted, self._listed = _MEMORY, 0, 0
 
     def differentiate(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
         """Apply the primitive's own rule."""
@@ -80,21 +80,21 @@ class Differentiating(Trace):
                 self.steps.append((primitive, sources, params, [x.slot if self.owns(x) else None for x in out]))  # type: ignore[union-attr]
             return out
         self.steps.append((primitive, sources, params, [out.slot]))
-        if not out.slot % _RECKONED:
-            self._reckon()
+        if not out.slot % _CHARGED_EVERY:
+            self._charge_memory()
         if (mend := primitive.mend or self.mend) and not self.mending:
             return mend(self, primitive, args, params, out)
         return out
 
-    def _reckon(self) -> None:
+    def _charge_memory(self) -> None:
         """Charge the latest steps to the memory budget, and drop the history if it is exceeded."""
         if state.on_growth:
             state.on_growth(self.slots)
         latest, self._counted = self.steps[self._counted :], len(self.steps)
         arrays = {id(x): x.nbytes for step in latest for x in step[1] if isinstance(x, np.ndarray | Resident)}
-        self._room -= len(latest) * _STEP_BYTES + sum(arrays[key] for key in arrays.keys() - self._constants)
+        self._bytes_left -= len(latest) * _STEP_BYTES + sum(arrays[key] for key in arrays.keys() - self._constants)
         self._constants.update(arrays)
-        if self._room < 0:
+        if self._bytes_left < 0:
             self._forget()
 
     def source(self, value: Value) -> Source:

@@ -11,7 +11,7 @@ _MORE = 6000  # frames, which the deepest nest of graphs needs
 _added: dict[int, int] = {}  # by thread
 
 
-def make_room(depth: int) -> None:
+def raise_limit(depth: int) -> None:
     """Raise the limit if a trace at this nesting depth may need it."""
     thread = threading.get_ident()
     if depth * _FRAMES_PER_LEVEL > sys.getrecursionlimit() - sum(_added.values()) and thread not in _added:
@@ -19,7 +19,7 @@ def make_room(depth: int) -> None:
         sys.setrecursionlimit(sys.getrecursionlimit() + _MORE)
 
 
-def give_back() -> None:
+def restore_limit() -> None:
     """Restore the limit, once the outermost transform has returned."""
     if _added and not state.traces and (added := _added.pop(threading.get_ident(), 0)):
         sys.setrecursionlimit(max(sys.getrecursionlimit() - added, 1000))

@@ -384,5 +384,5 @@ def escaped(trace: Trace) -> TraceError:
         return TraceError(f"{user_line()} {trace.epitaph}")
     return TraceError(
         f"{user_line()} uses a traced value that outlived {trace.name}. Return it from the function "
-        "(has_aux=True gives room) instead of storing it in a global, an attribute or an outer array"
+        "(with has_aux=True, if need be) instead of storing it in a global, an attribute or an outer array"
     )

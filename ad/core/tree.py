@@ -151,23 +151,40 @@ def _discover(cls: Any) -> Kind | None:
 
 
 def register(cls: type, flatten: _Flatten, unflatten: _Unflatten, names: _Names | None = None) -> None:
-    """Make ``cls`` a node of trees.
+    """Make a class a node of trees, so that transforms and optimisers look inside its instances.
 
-    ``flatten(node)`` gives ``(children, meta)`` with a hashable ``meta``, and ``unflatten(meta, children)``
-    rebuilds the node. ``names(meta)`` optionally names the children in messages.
+    Args:
+        cls: The class. Dataclasses and named tuples need no registration.
+        flatten: Maps an instance to ``(children, meta)``, where ``meta`` is hashable and holds everything else.
+        unflatten: Rebuilds an instance from ``(meta, children)``.
+        names: Maps ``meta`` to a name for each child, for paths and messages. By default they are numbered.
 
-    >>> class Box:
-    ...     def __init__(self, content):
-    ...         self.content = content
-    >>> register(Box, lambda box: ([box.content], None), lambda _, children: Box(*children))
-    >>> leaves([Box(1.0), 2.0])
-    [1.0, 2.0]
+    Examples:
+        >>> class Box:
+        ...     def __init__(self, content):
+        ...         self.content = content
+        >>> fg.tree.register(Box, lambda box: ([box.content], None), lambda _, children: Box(*children))
+        >>> fg.tree.leaves([Box(1.0), 2.0])
+        [1.0, 2.0]
     """
     _KINDS[cls] = Kind(cls.__name__, flatten, unflatten, names)
 
 
 def flatten(tree: Tree, is_leaf: NodeTest | None = None) -> tuple[list[Any], Structure]:
-    """The leaves of ``tree`` in order, and the structure that puts them back."""
+    """Take a tree apart into its leaves and its structure.
+
+    Args:
+        tree: Nested dicts, lists, tuples, dataclasses and registered classes. None has no leaves.
+        is_leaf: Says which nodes to treat as leaves, without looking inside them.
+
+    Returns:
+        The leaves in order, and a hashable structure whose ``unflatten(leaves)`` builds such a tree again.
+
+    Examples:
+        >>> leaves, structure = fg.tree.flatten({"a": 1.0, "b": (2.0, 3.0)})
+        >>> structure.unflatten([10 * x for x in leaves])
+        {'a': 10.0, 'b': (20.0, 30.0)}
+    """
     found: list[object] = []
     return found, _walk(tree, is_leaf, found)
 
@@ -194,19 +211,40 @@ def argument_name(path: str) -> str:
 
 
 def leaves(tree: Tree, is_leaf: NodeTest | None = None) -> list[Any]:
-    """The leaves of ``tree``, in order.
+    """The leaves of a tree.
 
-    >>> leaves({"a": 1.0, "b": (2.0, None)})
-    [1.0, 2.0]
+    Args:
+        tree: Nested dicts, lists, tuples, dataclasses and registered classes. None has no leaves.
+        is_leaf: Says which nodes to treat as leaves, without looking inside them.
+
+    Returns:
+        A list, in the tree's own order. A dict's order is that of its keys' insertion.
+
+    Examples:
+        >>> fg.tree.leaves({"a": 1.0, "b": (2.0, None)})
+        [1.0, 2.0]
     """
     return flatten(tree, is_leaf)[0]
 
 
 def map(f: Callable[..., object], tree: Tree, *rest: Tree, is_leaf: NodeTest | None = None) -> Any:
-    """Apply ``f`` to each leaf of ``tree``, and to what the other trees hold in the same place.
+    """Apply a function to each leaf of a tree.
 
-    >>> map(lambda x, y: x + y, {"a": 1, "b": 2}, {"b": 20, "a": 10})
-    {'a': 11, 'b': 22}
+    Args:
+        f: Takes a leaf of ``tree``, followed by what each of ``rest`` holds in the same place.
+        tree: The tree whose structure the result has.
+        *rest: More trees with at least that structure. Dicts are matched by key.
+        is_leaf: Says which nodes to treat as leaves, without looking inside them.
+
+    Returns:
+        The tree of the results.
+
+    Raises:
+        ValueError: If the structures differ. The message gives the path.
+
+    Examples:
+        >>> fg.tree.map(lambda x, y: x + y, {"a": 1, "b": 2}, {"b": 20, "a": 10})
+        {'a': 11, 'b': 22}
     """
     first, structure = flatten(tree, is_leaf)
     others = [structure.match(other) for other in rest]

@@ -100,7 +100,7 @@ class Jitted(Generic[P, T]):
         try:
             return self._call(args, kwargs, EffectLog())
         finally:
-            recursion.give_back()
+            recursion.restore_limit()
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], log: EffectLog) -> T:
         try:
@@ -233,7 +233,7 @@ class Jitted(Generic[P, T]):
             except Untraceable as failure:
                 raise as_trace_error(failure.error) if is_from_tracing(failure.error) else failure.error from None
             finally:
-                recursion.give_back()
+                recursion.restore_limit()
             if not fits and not for_export:
                 self.compilations += 1
                 variants.keep(match.variant)

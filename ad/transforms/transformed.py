@@ -31,7 +31,7 @@ class Transformed:
         try:
             return self._function(*args, **kwargs)
         finally:
-            recursion.give_back()
+            recursion.restore_limit()
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else MethodType(self, instance)

@@ -143,7 +143,7 @@ def test_checks_give_the_errors_of_the_cpu(cupy):
 
     compiled, good = on_gpu(f), np.ones(70, int)
     bad = np.where(np.arange(70) % 9 == 8, np.arange(70), 1)
-    for args, message in [((bad, bad), "index 8 is .* size 3$"), ((good, bad), r"index 3 is .* \(member 8 of")]:
+    for args, message in [((bad, bad), "index 8 is .* size 3$"), ((good, bad), r"index 3 is .* \(batch element 8")]:
         with pytest.raises(IndexError, match=message):
             compiled(X, *args)
     assert_same(compiled(X, good, good), np.full(70, 70 * X[1] + X[0]))

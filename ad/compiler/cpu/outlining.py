@@ -58,13 +58,13 @@ def _declared_late(body: list[_Sized]) -> Iterator[_Sized]:
 
 def _parts(body: list[_Sized]) -> list[Statement]:
     runs: list[list[Statement]] = []
-    room = 0
+    remaining = 0
     for statement, size in _declared_late(body):
-        if not runs or (size > room and not all(map(_is_declaration, runs[-1]))):
+        if not runs or (size > remaining and not all(map(_is_declaration, runs[-1]))):
             runs.append([])
-            room = _PART
+            remaining = _PART
         runs[-1].append(statement)
-        room -= size
+        remaining -= size
     return [ir.Outlined(run) for run in runs]
 
 

@@ -130,8 +130,11 @@ class CpuSchedule(Sequencer):
         """Run a check's scalar search for the first failure only if a vectorised scan finds one."""
         ok, passes = kernel.ops[-1].args[0].view, View.new(ArrayType((), np.dtype(bool)))
         scan = (operations.reduce(TABLE["minimum"], ok, passes, tuple(range(len(ok.shape)))) or [])[0]
-        room, fails = ir.Alloc(self.new(passes.buffer), 1), ir.Apply(TABLE["invert"], [self.scalar(passes)], ir.BOOL)
-        return [room, *super().kernel(scan), ir.If(fails, super().kernel(kernel))]
+        allocation, fails = (
+            ir.Alloc(self.new(passes.buffer), 1),
+            ir.Apply(TABLE["invert"], [self.scalar(passes)], ir.BOOL),
+        )
+        return [allocation, *super().kernel(scan), ir.If(fails, super().kernel(kernel))]
 
     def _plain(self, kernel: Kernel, share_from: float) -> list[Statement]:
         whole = super().kernel(kernel)

@@ -77,7 +77,7 @@ class BatchSequencer(GroupSequencer):
     def batch_elements(self, step: MapStep, config: LaunchConfig, is_interleaved: bool) -> Procedure:
         self.arena, self.width, self.is_interleaved = Pointer(Handle.BYTE), config.width, is_interleaved
         parameters = {buffer: self.new(buffer) for buffer in step.buffers}
-        self.plan = Plan(batch_elements={step: config.plan})
+        self.plan = Plan(maps={step: config.plan})
         loop = self.map(step, offset=0)
         loop.kind = LoopKind.BATCH if isinstance(step, Sequential) else LoopKind.THREADS
         loop.width, loop.group_size = config.groups, config.width

@@ -12,7 +12,7 @@ from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import Miss
 
-_ROOM = 2**24  # elements that the map may hold in all, with each iteration's part of the adjoints of shared arrays
+_CAPACITY = 2**24  # elements that the map may hold in all, with each iteration's part of the adjoints of shared arrays
 _REPEATED = 64  # elements of an outer iteration's array, of which each inner one may get a copy
 
 
@@ -33,18 +33,16 @@ class _Merging(vectorise.Masked):
 
         def stack(k: int) -> Value:
             lengths, shape = (both[0] if batched[k] else 1, both[1] if k >= shared else 1), graph.inputs[k].shape
-            return reshaped(broadcasted(reshaped(values[k], lengths + shape), both + shape), (batch_elements, *shape))
+            return reshaped(broadcasted(reshaped(values[k], lengths + shape), both + shape), (size, *shape))
 
-        batch_elements = both[0] * both[1]
+        size = both[0] * both[1]
         held = [x for x, flag in zip(graph.inputs, differs, strict=True) if flag or x.dtype.kind in "fc"]
-        if batch_elements * sum(map(cost.size, [*held, *graph.outputs])) > _ROOM:
+        if size * sum(map(cost.size, [*held, *graph.outputs])) > _CAPACITY:
             raise UnsuitedError
-        batch_element = Graph([*select(graph.inputs, same), *select(graph.inputs, differs)], graph.nodes, graph.outputs)
+        body = Graph([*select(graph.inputs, same), *select(graph.inputs, differs)], graph.nodes, graph.outputs)
         stacks = [stack(k) for k, flag in enumerate(differs) if flag]
-        found = zip(
-            *vectorise.as_map(batch_element, select(values, same), stacks, self.miss), graph.outputs, strict=True
-        )
-        results = [reshaped(with_batch(x, flag, batch_elements), both + out.shape) for x, flag, out in found]
+        found = zip(*vectorise.as_map(body, select(values, same), stacks, self.miss), graph.outputs, strict=True)
+        results = [reshaped(with_batch(x, flag, size), both + out.shape) for x, flag, out in found]
         return self.trace.wrap(results, [True] * len(results))
 
 
@@ -63,7 +61,7 @@ def collapsed(
     if not _is_straight_but_for(body.graph, mapped):
         raise UnsuitedError
     varies = [False] * (len(body.captured) + len(constants)) + [True] * len(stacks)
-    if len(stacks[0]) * divergence.widest_varying(body.graph, varies) > _ROOM:
+    if len(stacks[0]) * divergence.widest_varying(body.graph, varies) > _CAPACITY:
         raise UnsuitedError
     with Batch() as trace:
         args = [*body.captured, *constants, *trace.wrap(stacks, [True] * len(stacks))]

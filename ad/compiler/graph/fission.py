@@ -49,7 +49,7 @@ class Fission:
         uses = chains.uses_in(self.graph)
         found = {k: nodes for k in range(len(whole.carry)) if (nodes := sink(whole, k, uses)) is not None}
         self.recurrent = [k for k in range(len(whole.carry)) if k not in found]
-        self.opaque = list(filter(vectorise.keeps_its_turn, self.graph.nodes))
+        self.opaque = list(filter(vectorise.must_keep_order, self.graph.nodes))
         stores = {id(node) for nodes in found.values() for node in nodes}
         self.nodes = [node for node in self.graph.nodes if id(node) not in stores]
         self.is_complete = not self.recurrent and not self.opaque
@@ -105,7 +105,7 @@ class Fission:
         checks = [node for node in effects if (early or after) and id(node) not in dependent]
         return self._ancestors([*(node for node in self.nodes if id(node) in early), *checks]), after
 
-    def _require_room(self, stacked: Sequence[Atom]) -> None:
+    def _require_memory(self, stacked: Sequence[Atom]) -> None:
         """Give up unless there is memory for these values and for the terms of non-sum sinks, over all iterations."""
         kept = [
             a
@@ -159,7 +159,7 @@ class Fission:
         whole, constants, numbers = self.whole, self.whole.body.captured, np.arange(self.whole.count)
         terms = [atom for k, nodes in self.sinks.items() for atom in self._terms(k, nodes)]
         if self.is_complete:
-            self._require_room([])
+            self._require_memory([])
             graph = self._part([], terms, lambda _: True)
             return self._stored(list(whole.start), *at_once(graph, constants, [numbers]))
         kept = [k for k in range(len(whole.carry)) if k not in self.sinks]
@@ -174,7 +174,7 @@ class Fission:
         dependent = self._descendants([*self.opaque, *(node for node in staying if _gains(node))], carry) - self.after
         read = variables([*(atom for node in late for atom in node.inputs), *terms])
         handed = [*self._crossing(dependent, late, terms), *(var for var in carry if var in read)]
-        self._require_room([*early, *handed])
+        self._require_memory([*early, *handed])
         found, flags = at_once(self._part([], early, lambda node: id(node) in self.before), constants, [numbers])
         stacks = [with_batch(x, flag, whole.count) for x, flag in zip(found, flags, strict=True)]
         moved = self.before | self.after

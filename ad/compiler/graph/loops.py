@@ -102,7 +102,7 @@ def _is_over_fields(node: Node, count: int) -> bool:
     picks = [own for own in graph.nodes if own.primitive in (gather, scatter) and not own.inputs[-1].shape]
     picks = [own for own in picks if own.inputs[0].shape[own.params["axes"][0]] <= _MOST_FIELDS]
     large = Graph(graph.inputs, graph.nodes, [own.inputs[-1] for own in picks if cost.touched(own) >= _FIELD])
-    is_straight = not any(own.graphs or vectorise.keeps_its_turn(own) for own in graph.nodes)
+    is_straight = not any(own.graphs or vectorise.must_keep_order(own) for own in graph.nodes)
     return is_straight and any(flows(large, [k == fixed for k in range(len(graph.inputs))], False))
 
 

@@ -4,7 +4,7 @@ from flatgrad.ad.compiler.graph.columns import by_columns
 from flatgrad.ad.compiler.graph.half import in_float32
 from flatgrad.ad.compiler.graph.simd.groups import has_maps, regrouped, with_selects
 from flatgrad.ad.compiler.graph.simplify import inlined, simplify
-from flatgrad.ad.compiler.graph.tiles import by_blocks
+from flatgrad.ad.compiler.graph.tiles import tiled
 from flatgrad.ad.compiler.target import Target
 from flatgrad.ad.core import untraced
 from flatgrad.ad.core.graph import Closure
@@ -16,7 +16,7 @@ def prepared(closure: Closure, target: Target) -> Closure:
         return Closure(simplify(closure.graph, gpu), closure.captured)
     with untraced():
         closure = Closure(inlined(closure.graph), closure.captured)
-        closure = closure if gpu else by_blocks(with_selects(closure))
+        closure = closure if gpu else tiled(with_selects(closure))
         closure = regrouped(closure, target) if has_maps(closure.graph) else closure
         if not gpu:
             closure = Closure(by_columns(closure.graph, closure.captured), closure.captured)

@@ -79,7 +79,7 @@ def _winner(whole: CountedLoop, k: int, path: Path) -> Callable[[Value], Values]
     graph, captured = stage(lambda *args: _Along(path).run(own, [*whole.body.captured, *args]), types)
     graph, read = prune(without_effects(graph))
     is_alike = type_of(graph.outputs[0]) == type_of(whole.carry[k])
-    if not is_alike or any(read[len(captured) + 1 :]) or any(map(vectorise.keeps_its_turn, graph.nodes)):
+    if not is_alike or any(read[len(captured) + 1 :]) or any(map(vectorise.must_keep_order, graph.nodes)):
         raise UnsuitedError
     return lambda i: graph(*captured, i, *whole.start)
 

@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from flatgrad.ad.compiler.graph import chains
-from flatgrad.ad.compiler.graph.divisions import Blocks, Division, along, division
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, values_of
 from flatgrad.ad.compiler.graph.simplify import COMBINERS
+from flatgrad.ad.compiler.graph.tiling_rules import RowTiles, TileAxes, along, tile_axes
 from flatgrad.ad.core import Shape, shapes, state, type_of, zeros
 from flatgrad.ad.core.graph import Atom, Closure, Graph, Node, Var, variables
 from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
@@ -25,8 +25,8 @@ from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.windows import unfold
 
 _LARGE = 2**19  # bytes from which an array is worth tiling
-_BLOCK = 2**16  # bytes of the largest array in a block
-_FEWEST, _MOST = 4, 256  # blocks
+_TILE = 2**16  # bytes of the largest array in a tile
+_FEWEST, _MOST = 4, 256  # tiles
 _UNEVEN = 3  # the factor by which the tile count may miss its ideal, in order to divide the rows evenly
 _THIN = 16  # an operand is thin if it is this many times smaller than the product
 _DEEPEST = 6  # the longest chain of cheap operations that is recomputed
@@ -37,19 +37,19 @@ def _bytes(atom: Atom) -> int:
     return math.prod(atom.shape) * atom.dtype.itemsize
 
 
-def _blocks(graph: Graph) -> Blocks | None:
+def _choose_tiles(graph: Graph) -> RowTiles | None:
     """Choose the tiling from the largest array that is computed or scattered. None if nothing is large."""
     computed = [node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Elementwise)]
     scattered = [node.inputs[1] for node in graph.nodes if node.primitive is scatter]
     largest = max([*(x for x in computed if len(x.shape) > 1), *scattered], key=_bytes, default=None)
     if largest is None or _bytes(largest) < _LARGE:
         return None
-    length, best = largest.shape[0], min(_bytes(largest) // _BLOCK, _MOST)
+    length, best = largest.shape[0], min(_bytes(largest) // _TILE, _MOST)
     counts = [n for n in range(_FEWEST, _MOST + 1) if length % n == 0]
     count = min(counts, key=lambda n: abs(math.log(n / best)), default=0)
     if best / _UNEVEN <= count <= best * _UNEVEN or length < 32 * best:
-        return Blocks(count) if count else None
-    return Blocks(length // Blocks(best, length).each(length), length)
+        return RowTiles(count) if count else None
+    return RowTiles(length // RowTiles(best, length).each(length), length)
 
 
 def _is_cheap(node: Node) -> bool:
@@ -65,7 +65,7 @@ def _rows(value: Value, axis: int, rows: range) -> Value:
     return value if len(rows) == value.shape[axis] else slice_(value, region=region)
 
 
-def _params(node: Node, cut: Division, length: Length) -> Params:
+def _params(node: Node, cut: TileAxes, length: Length) -> Params:
     if "shape" in node.params:
         return {"shape": _shrunk(node.params["shape"], cut.result, length)}
     if node.primitive in (slice_, update):
@@ -77,12 +77,12 @@ def _params(node: Node, cut: Division, length: Length) -> Params:
 class _Rounds:
     """Orders the graph in rounds. Each has nodes that run on whole arrays, followed by nodes that run tile by tile."""
 
-    def __init__(self, graph: Graph, blocks: Blocks) -> None:
-        self.graph, self.blocks, self.uses = graph, blocks, chains.uses_in(graph)
-        self.cuts: dict[Var, Division] = {}
+    def __init__(self, graph: Graph, tiles: RowTiles) -> None:
+        self.graph, self.tiles, self.uses = graph, tiles, chains.uses_in(graph)
+        self.cuts: dict[Var, TileAxes] = {}
         self.rounds: dict[Var, int] = {}
         self.whole: dict[int, list[Node]] = defaultdict(list)
-        self.divided: dict[int, list[Node]] = defaultdict(list)
+        self.tiled_nodes: dict[int, list[Node]] = defaultdict(list)
         last_effect = 0
         for node in graph.nodes:
             cut = self._chosen(node)
@@ -94,15 +94,15 @@ class _Rounds:
             if node.has_effect or not (cut or node.primitive.total):  # checks guard what follows them
                 at = max(at, last_effect)
                 last_effect = at if node.has_effect else last_effect
-            (self.divided if cut else self.whole)[at].append(node)
+            (self.tiled_nodes if cut else self.whole)[at].append(node)
             self.rounds.update(dict.fromkeys(node.outputs, at))
             self.cuts.update({node.outputs[0]: cut} if cut else {})
 
     def _goes_on(self, node: Node) -> bool:
         """Whether a scatter-add can accumulate into the tiles' partial results of an earlier one."""
         total = node.inputs[0] if node.primitive is scatter else None
-        is_divided = type(total) is Var and total in self.cuts and self.graph.makers[total].primitive is scatter
-        return is_divided and len(self.uses[total]) == 1  # type: ignore[index]
+        is_tiled = type(total) is Var and total in self.cuts and self.graph.makers[total].primitive is scatter
+        return is_tiled and len(self.uses[total]) == 1  # type: ignore[index]
 
     def _ready(self, atom: Atom, axis: int | None) -> int:
         if type(atom) is not Var:
@@ -110,24 +110,24 @@ class _Rounds:
         is_joined = atom in self.cuts and (axis is None or self.cuts[atom].result != axis)
         return self.rounds.get(atom, 0) + is_joined
 
-    def _chosen(self, node: Node) -> Division | None:
+    def _chosen(self, node: Node) -> TileAxes | None:
         first = int(node.primitive in (gather, scatter))
         own = [(a, k) for k, a in enumerate(node.inputs) if k >= first and type(a) is Var and a in self.cuts]
         if node.primitive is matmul:  # a thin operand must not make a large result be tiled by columns
             own = [(a, k) for a, k in own if k == 0 or _THIN * _bytes(a) > _bytes(node.outputs[0])]
         for atom, position in sorted(own, key=lambda pair: -_bytes(pair[0])):
             if (axis := self.cuts[atom].result) is not None:
-                return division(node, position, axis, self.blocks)
+                return tile_axes(node, position, axis, self.tiles)
         is_move = (node.primitive.view and node.primitive is not unfold) or node.primitive is shapes.concatenate
         if is_move or len(node.outputs) != 1:
             return None
         largest = max([*node.inputs[first:], *node.outputs], key=_bytes)
-        if _bytes(largest) < _LARGE // 4 or not self.blocks.fit(largest.shape[0]):
+        if _bytes(largest) < _LARGE // 4 or not self.tiles.fit(largest.shape[0]):
             return None
         if isinstance(node.primitive, Elementwise):
             return along(node, 0) if node.outputs[0].shape[:1] == largest.shape[:1] else None
         is_along = len(node.inputs) > first and node.inputs[first].shape[:1] == largest.shape[:1]
-        return division(node, first, 0, self.blocks) if is_along else None
+        return tile_axes(node, first, 0, self.tiles) if is_along else None
 
     def _given(self, nodes: Sequence[Node]) -> list[tuple[Var, int | None]]:
         """The inputs of these nodes, each with the axis along which it is tiled."""
@@ -137,14 +137,14 @@ class _Rounds:
 
     def _results(self, at: int) -> list[Var]:
         """The results of a round that later nodes need. Views are recomputed outside the map."""
-        needed = {var for own, nodes in self.divided.items() if own > at for var, _ in self._given(nodes)}
+        needed = {var for own, nodes in self.tiled_nodes.items() if own > at for var, _ in self._given(nodes)}
         needed.update(
             var for own, nodes in self.whole.items() if own > at for n in nodes for var in variables(n.inputs)
         )
         needed.update(variables(self.graph.outputs))
-        for node in reversed(self.divided[at]):
+        for node in reversed(self.tiled_nodes[at]):
             needed.update(variables(node.inputs) if node.primitive.view and node.outputs[0] in needed else ())
-        return [node.outputs[0] for node in self.divided[at] if node.outputs[0] in needed]
+        return [node.outputs[0] for node in self.tiled_nodes[at] if node.outputs[0] in needed]
 
     def _cheap_way(self, atom: Atom, axis: int | None, depth: int = 0) -> tuple[list[Node], set[Var]]:
         """The cheap nodes that compute a tile of this atom, and the tiled arrays that they start from."""
@@ -164,28 +164,31 @@ class _Rounds:
 
     def _recompute(self, at: int) -> None:
         """Recompute cheap values of earlier rounds in this one, where that reads no more memory than keeping them."""
-        nodes = self.divided[at]
+        nodes = self.tiled_nodes[at]
         ways = {var: self._cheap_way(var, axis) for var, axis in self._given(nodes) if axis is not None}
         kept, again = {var for var, (way, _) in ways.items() if not way}, list[Node]()
         for var, (way, starts) in sorted(ways.items(), key=lambda item: sum(map(_bytes, item[1][1]))):
             if is_less := sum(map(_bytes, starts - kept)) <= _bytes(var):
                 again += way
             kept |= starts if is_less else {var}
-        self.divided[at] = list({id(node): node for node in [*again, *nodes]}.values())
+        self.tiled_nodes[at] = list({id(node): node for node in [*again, *nodes]}.values())
 
     def run(self, rewriter: Rewriter, args: Values) -> list[Value]:
-        values, rounds = dict(zip(self.graph.inputs, args, strict=True)), range(max([*self.whole, *self.divided]) + 1)
-        chosen = [at for at in rounds if self._gains(self.divided[at], self._results(at))]
+        values, rounds = (
+            dict(zip(self.graph.inputs, args, strict=True)),
+            range(max([*self.whole, *self.tiled_nodes]) + 1),
+        )
+        chosen = [at for at in rounds if self._gains(self.tiled_nodes[at], self._results(at))]
         for at in chosen:
             self._recompute(at)
         for at in rounds:
             for node in self.whole[at]:
                 values.update(zip(node.outputs, rewriter.visit(self.graph, node, values), strict=True))
-            nodes = self.divided[at]
+            nodes = self.tiled_nodes[at]
             if at in chosen:
                 makers = [self.graph.makers[var] for var in self._results(at) if var not in values]
                 results = [node.outputs[0] for node in makers if not node.primitive.view]
-                values.update(zip(results, self._by_blocks(nodes, results, values), strict=True))
+                values.update(zip(results, self._by_tiles(nodes, results, values), strict=True))
                 nodes = [node for node in makers if node.primitive.view]
             for node in nodes:
                 values.update(zip(node.outputs, node.applied(values), strict=True))
@@ -219,12 +222,12 @@ class _Rounds:
             node is not None and node.primitive.view and (node.primitive is unfold or self._is_windows(node.inputs[0]))
         )
 
-    def _by_blocks(self, nodes: Sequence[Node], results: Sequence[Var], values: dict[Var, Value]) -> list[Value]:
+    def _by_tiles(self, nodes: Sequence[Node], results: Sequence[Var], values: dict[Var, Value]) -> list[Value]:
         # Only a scatter-add among these nodes leaves a part of a total. Any other total is added once, at the end.
-        partial, blocks = {node.outputs[0] for node in nodes if node.primitive is scatter}, self.blocks
+        partial, tiles = {node.outputs[0] for node in nodes if node.primitive is scatter}, self.tiles
         stacked = [(var, axis) for var, axis in self._given(nodes) if axis is not None]
 
-        def block(length: Length, *parts: Value) -> list[Value]:
+        def tile(length: Length, *parts: Value) -> list[Value]:
             known: dict[tuple[Atom, int | None], Value] = dict(zip(stacked, parts, strict=True))
             for node in nodes:
                 (out,), cut, state.line = node.outputs, self.cuts[node.outputs[0]], node.line or state.line
@@ -238,10 +241,10 @@ class _Rounds:
             return [known[var, self.cuts[var].result] for var in results]
 
         stacks = [self._stack(values[var], axis) for var, axis in stacked]
-        found = list(map(self._joined, run_map(functools.partial(block, blocks.each), stacks, blocks.number), results))
-        if blocks.only and blocks.rest(blocks.only):
-            rows = range(blocks.only - blocks.rest(blocks.only), blocks.only)
-            rests = block(blocks.rest, *(_rows(values[var], axis, rows) for var, axis in stacked))
+        found = list(map(self._joined, run_map(functools.partial(tile, tiles.each), stacks, tiles.number), results))
+        if tiles.only and tiles.rest(tiles.only):
+            rows = range(tiles.only - tiles.rest(tiles.only), tiles.only)
+            rests = tile(tiles.rest, *(_rows(values[var], axis, rows) for var, axis in stacked))
             found = list(map(self._with_rest, found, rests, results))
         for k, var in enumerate(results):
             while var in partial:
@@ -250,7 +253,7 @@ class _Rounds:
         return found
 
     def _stack(self, value: Value, axis: int) -> Value:
-        shape, count = _shrunk(value.shape, axis, self.blocks.each), self.blocks.number
+        shape, count = _shrunk(value.shape, axis, self.tiles.each), self.tiles.number
         parted = reshaped(_rows(value, axis, range(count * shape[axis])), (*shape[:axis], count, *shape[axis:]))
         return transposed(parted, [axis, *range(axis), *range(axis + 1, parted.ndim)])
 
@@ -258,7 +261,7 @@ class _Rounds:
         if (axis := self.cuts[var].result) is None:
             primitive = self.graph.makers[var].primitive
             return (primitive if primitive in COMBINERS else reduce_sum)(stack, axes=(0,))
-        shape = _shrunk(stack.shape[1:], axis, lambda n: n * self.blocks.number)
+        shape = _shrunk(stack.shape[1:], axis, lambda n: n * self.tiles.number)
         return reshaped(transposed(stack, [*range(1, axis + 1), 0, *range(axis + 1, stack.ndim)]), shape)
 
     def _with_rest(self, most: Value, rest: Value, var: Var) -> Value:
@@ -267,20 +270,20 @@ class _Rounds:
         return shapes.concatenate(most, rest, axis=axis)
 
 
-class _ByBlocks(Rewriter):
+class _Tiling(Rewriter):
     def run(self, graph: Graph, args: Values) -> list[Value]:
-        return _Rounds(graph, blocks).run(self, args) if (blocks := _blocks(graph)) else super().run(graph, args)
+        return _Rounds(graph, tiles).run(self, args) if (tiles := _choose_tiles(graph)) else super().run(graph, args)
 
     def node(self, node: Node, args: Values) -> Values:
-        return super().node(node, args) if any(map(_has_blocks, node.graphs)) else Rewriter.apply(node, args)
+        return super().node(node, args) if any(map(_has_tiles, node.graphs)) else Rewriter.apply(node, args)
 
 
-def _has_blocks(graph: Graph) -> bool:
-    return bool(_blocks(graph)) or any(_has_blocks(inner) for node in graph.nodes for inner in node.graphs)
+def _has_tiles(graph: Graph) -> bool:
+    return bool(_choose_tiles(graph)) or any(_has_tiles(inner) for node in graph.nodes for inner in node.graphs)
 
 
-def by_blocks(closure: Closure) -> Closure:
+def tiled(closure: Closure) -> Closure:
     """Tile a closure whose calls have been inlined."""
-    if not _has_blocks(closure.graph):
+    if not _has_tiles(closure.graph):
         return closure
-    return closure.rewritten(lambda *args: _ByBlocks().run(closure.graph, args))
+    return closure.rewritten(lambda *args: _Tiling().run(closure.graph, args))

@@ -32,11 +32,11 @@ _RECOMPUTED = 2**25  # operations from which a map's body may be rerun for its a
 _SPARSE = 4  # how many times longer than the part that is used a row may be, to be copied whole
 
 
-def keeps_its_turn(node: Node) -> bool:
+def must_keep_order(node: Node) -> bool:
     """Whether a node must keep its order: it has an effect other than a check, or calls code that may depend on
     order."""
     if node.primitive in (branch, loop, mapped):
-        return any(keeps_its_turn(own) for graph in node.graphs for own in graph.nodes)
+        return any(must_keep_order(own) for graph in node.graphs for own in graph.nodes)
     is_effect = node.primitive.effect and node.primitive is not check
     return is_effect or bool(node.graphs) or isinstance(node.primitive, HostCall)
 
@@ -58,7 +58,7 @@ def is_selectable(node: Node) -> bool:
 def is_straight(graph: Graph) -> bool:
     """Whether a graph is straight-line code after if-conversion, so that it can run as array operations."""
     return all(
-        is_selectable(node) if node.primitive is branch else not (node.graphs or keeps_its_turn(node))
+        is_selectable(node) if node.primitive is branch else not (node.graphs or must_keep_order(node))
         for node in graph.nodes
     )
 
@@ -231,16 +231,16 @@ def as_map(graph: Graph, constants: Values, stacks: Values, miss: Miss | None) -
     state.line = outer
     late = [var for var in dict.fromkeys(variables(graph.outputs)) if var not in values]
     given = [var for var in dict.fromkeys(variables([a for node in rest for a in node.inputs])) if var in values]
-    batch_element, (whole, batched) = Graph(given, rest, late), trace.split(values_of(given, values))
+    body, (whole, batched) = Graph(given, rest, late), trace.split(values_of(given, values))
     work, shared = count * cost.work(rest), sum(x.size for x, flag in zip(whole, batched, strict=True) if not flag)
     if shared > _SPARSE * work:  # the adjoint would traverse all the shared arrays
         raise UnsuitedError
-    if not (work >= _WORTH_THREADS or target.current().is_gpu or divergence.suits_lanes(batch_element, batched)):
+    if not (work >= _WORTH_THREADS or target.current().is_gpu or divergence.suits_lanes(body, batched)):
         raise UnsuitedError
 
     def run(*own: Value) -> list[Value]:
         args = [x if element is None else element for x, element in zip(whole, spread(own, batched), strict=True)]
-        thunk = functools.partial(Reordered(miss).run, batch_element, args)
+        thunk = functools.partial(Reordered(miss).run, body, args)
         return may_run_again.run(thunk) if work >= _RECOMPUTED else thunk()
 
     results = run_map(run, select(whole, batched) or stacks[:1], count)

@@ -15,7 +15,7 @@ Offsets = dict[Buffer | Step, int]  # of buffers, and of each map's own arena
 class Plan:
     offsets: Offsets = field(default_factory=dict)
     locals: set[Buffer] = field(default_factory=set)
-    batch_elements: dict[Step, "Plan"] = field(default_factory=dict)  # the body of a map is a function of its own
+    maps: dict[Step, "Plan"] = field(default_factory=dict)  # the body of a map is a function of its own
     size: int = 0
     stack: int = 0
 
@@ -38,7 +38,7 @@ class Planner:
         own = {buffer for buffer in block.buffers if buffer.home is None}
         last = {buffer: step for step in block.steps for buffer in step.buffers}
         arena, offsets = _Arena(), Offsets()
-        for step, (inner, room) in zip(block.steps, nested, strict=True):
+        for step, (inner, nbytes_inside) in zip(block.steps, nested, strict=True):
             for buffer in step.buffers:
                 if buffer not in own or buffer in offsets or buffer in plan.locals:
                     continue
@@ -48,7 +48,7 @@ class Planner:
                 else:
                     offsets[buffer] = arena.take(buffer.nbytes)
             if inner:
-                base = arena.take(room)
+                base = arena.take(nbytes_inside)
                 offsets.update({key: base + offset for key, offset in inner.items()})
                 arena.release(base)
             for buffer in step.buffers:
@@ -57,13 +57,13 @@ class Planner:
         return offsets, arena.size
 
     def inside_map(self, step: MapStep, plan: Plan) -> tuple[Offsets, int]:
-        plan.batch_elements[step] = self.plan(step.body)
-        return {step: 0}, plan.batch_elements[step].size
+        plan.maps[step] = self.plan(step.body)
+        return {step: 0}, plan.maps[step].size
 
     def _inside(self, step: Step, plan: Plan) -> tuple[Offsets, int]:
         placed = [self.place(block, plan) for block in step.blocks]
         merged = {key: offset for offsets, _ in placed for key, offset in offsets.items()}
-        return merged, max((room for _, room in placed), default=0)
+        return merged, max((nbytes_inside for _, nbytes_inside in placed), default=0)
 
 
 class _Arena:

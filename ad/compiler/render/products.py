@@ -150,8 +150,10 @@ def _panels(p: Matrices, product: ProductStep, source: Source, widest: int) -> l
             ways = next(w for w in (4, 2, 1) if k % w == 0 and (w == 1 or (w * rows * width <= 8 and k >= 3 * w)))
             tile = f"{rows}, {width}, {ways}, {'packed' if pack else 0}, {p.m}, {k}, {count}"
             a, b = f"{p.a} + p * {p.ak}, {p.am}, {p.ak}", f"{p.b} + p * {p.bk} + {column * p.bn}, {p.bk}, {p.bn}"
-            room = [f"_Alignas(64) {c_type(dtype)} packed[{k * lanes * width}];"] if pack else []
-            lines += braced(loop, [*room, f"{name}({tile}, {a}, {b}, c + {column * p.cn}, {p.cm}, {p.cn}, {add});"])
+            allocation = [f"_Alignas(64) {c_type(dtype)} packed[{k * lanes * width}];"] if pack else []
+            lines += braced(
+                loop, [*allocation, f"{name}({tile}, {a}, {b}, c + {column * p.cn}, {p.cm}, {p.cn}, {add});"]
+            )
         column += lanes * width * count
     return lines
 

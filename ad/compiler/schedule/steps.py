@@ -162,7 +162,7 @@ class Sequencer:
         return [ir.Point(self.new(row.buffer), self.address(whole, (i, whole.strides[0]))) for row, whole in parts]
 
     def map(self, step: MapStep, offset: int | None = None) -> ir.For:
-        batch_element, arena, plan = Scalar(ir.INT), Pointer(Handle.BYTE), self.plan.batch_elements[step]
+        batch_element, arena, plan = Scalar(ir.INT), Pointer(Handle.BYTE), self.plan.maps[step]
         body = self._pointing(step.parts, batch_element)
         body += self._repeated(step, self.task(step.body, plan, arena, step.size > 1))
         body.append(runtime(Builtin.POLL, _work_per_iteration(step)))

@@ -60,12 +60,12 @@ def store(key: str, content: bytes) -> CachedLibrary | None:
     return None
 
 
-def _evict(folder: Path, room: int) -> None:
+def _evict(folder: Path, remaining: int) -> None:
     entries = []
     for entry in os.scandir(folder):
         with contextlib.suppress(FileNotFoundError):
             entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     for _, size, path in sorted(entries, reverse=True):
-        room -= size
-        if room < 0:
+        remaining -= size
+        if remaining < 0:
             Path(path).unlink(missing_ok=True)

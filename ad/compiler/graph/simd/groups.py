@@ -77,7 +77,7 @@ def _with_totals(node: Node, uses: dict[Var, list[tuple[Node | None, int]]]) -> 
     return _MapBody(Graph([*graph.inputs, *totals.values()], nodes, outputs), summed, links)
 
 
-def _suit_lanes(maps: Sequence[Node], batch_elements: dict[int, _MapBody]) -> bool:
+def _suit_lanes(maps: Sequence[Node], bodies: dict[int, _MapBody]) -> bool:
     """Whether the batch is large and its elements' arrays are small. An outer product that feeds a total is exempt."""
 
     def is_wide(node: Node, totals: chains.Links) -> bool:
@@ -85,8 +85,8 @@ def _suit_lanes(maps: Sequence[Node], batch_elements: dict[int, _MapBody]) -> bo
             return False
         return any(math.prod(atom.shape) > _WIDEST for atom in node.inputs)
 
-    own = [batch_elements[id(node)] for node in maps]
-    has_wide = any(is_wide(node, batch_element.links) for batch_element in own for node in batch_element.graph.walk())
+    own = [bodies[id(node)] for node in maps]
+    has_wide = any(is_wide(node, body.links) for body in own for node in body.graph.walk())
     flags = [k >= maps[0].params["constants"] for k in range(len(maps[0].inputs))]
     return maps[0].params["size"] >= 2 * _WIDTH and not has_wide and divergence.suits_lanes(maps[0].graphs[0], flags)
 
@@ -125,14 +125,9 @@ def _ungrouped(groups: Value, like: Var) -> Value:
     return stack if stack.shape == like.shape else slice_(stack, region=tuple(map(range, like.shape)))
 
 
-def _run(node: Node, batch_element: _MapBody, width: int, args: Values, budget: int) -> list[Value]:
+def _run(node: Node, body: _MapBody, width: int, args: Values, budget: int) -> list[Value]:
     """The map's results. A summed one has a row for each chunk of groups, and a tape one for each group."""
-    count, size, graph, summed = (
-        node.params["constants"],
-        node.params["size"],
-        batch_element.graph,
-        batch_element.summed,
-    )
+    count, size, graph, summed = (node.params["constants"], node.params["size"], body.graph, body.summed)
     numbers, groups = np.arange(size), -(-size // (width or 1))
     stacks = [_grouped(s, width) if width and not is_tape(s) else s for s in args[count:]]
     stacks.append(np.arange(groups * width).reshape(groups, width) if width else numbers)
@@ -140,16 +135,16 @@ def _run(node: Node, batch_element: _MapBody, width: int, args: Values, budget: 
     starts = [type_of(graph.outputs[position]) for position in summed]
 
     def group(own: Values, totals: Values) -> list[Value]:
-        lockstep = MaskedInterpreter(own[-1], batch_element.links)
+        interpreter = MaskedInterpreter(own[-1], body.links)
         mask = TABLE["less"](own[-1], counter(size)) if width and size % width else None
-        outs = lockstep.run(graph, [*args[:count], *own[:-1], *totals], mask)
+        outs = interpreter.run(graph, [*args[:count], *own[:-1], *totals], mask)
         for k in others:
             if width and not is_tape(outs[k]):
-                outs[k] = lockstep.lanes.widened(outs[k], graph.outputs[k])
+                outs[k] = interpreter.lanes.widened(outs[k], graph.outputs[k])
         return [outs[k] for k in summed + others]
 
     affordable = max(budget, cost.work([node]) // _WORK_PER_TOTAL)
-    chunks = min(groups, max(affordable // max(batch_element.totals_size, 1), 2))
+    chunks = min(groups, max(affordable // max(body.totals_size, 1), 2))
     if chunks == groups or any(is_tape(graph.outputs[k]) for k in others):
         results = run_map(lambda *own: group(own, list(map(zeros, starts))), stacks, groups)
     else:
@@ -212,22 +207,15 @@ def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
     uses, budget = chains.uses_in(graph), _TOTALS_ON_GPU if target.is_gpu else _TOTALS_APART
     plans: dict[int, tuple[_MapBody, int]] = {}
     for maps, is_closed in _families(graph, uses):
-        batch_elements = {id(node): _with_totals(node, uses) for node in maps}
+        bodies = {id(node): _with_totals(node, uses) for node in maps}
         widest = max(target.vector_bytes, _WIDTH)
         width = widest if maps[0].params["size"] >= _FEWEST_WIDE * widest else _WIDTH
-        if (
-            is_closed
-            and not target.is_gpu
-            and _suit_lanes(maps, batch_elements)
-            and _can_run(maps, batch_elements, width)
-        ):
-            plans.update({key: (batch_element, width) for key, batch_element in batch_elements.items()})
+        if is_closed and not target.is_gpu and _suit_lanes(maps, bodies) and _can_run(maps, bodies, width):
+            plans.update({key: (body, width) for key, body in bodies.items()})
             continue
         for node in maps:
-            if node.params["size"] * batch_elements[id(node)].totals_size > budget and _can_run(
-                [node], batch_elements, 0
-            ):
-                plans[id(node)] = batch_elements[id(node)], 0
+            if node.params["size"] * bodies[id(node)].totals_size > budget and _can_run([node], bodies, 0):
+                plans[id(node)] = bodies[id(node)], 0
     values = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
         operands = node.operands(values)
@@ -241,7 +229,7 @@ def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
     return [values[atom] if type(atom) is Var else atom for atom in graph.outputs]
 
 
-def _can_run(maps: Sequence[Node], batch_elements: dict[int, _MapBody], width: int) -> bool:
+def _can_run(maps: Sequence[Node], bodies: dict[int, _MapBody], width: int) -> bool:
     """Whether these maps can be vectorised, found by a speculative trace."""
     made = {var for node in maps for var in node.outputs if is_tape(var)}
     given = list({var for node in maps for var in variables(node.inputs)} - made)
@@ -250,9 +238,7 @@ def _can_run(maps: Sequence[Node], batch_elements: dict[int, _MapBody], width: i
         values = dict(zip(given, args, strict=True))
         for node in maps:
             operands = node.operands(values)
-            results = zip(
-                node.outputs, _run(node, batch_elements[id(node)], width, operands, _TOTALS_APART), strict=True
-            )
+            results = zip(node.outputs, _run(node, bodies[id(node)], width, operands, _TOTALS_APART), strict=True)
             values.update((var, value) for var, value in results if var in made)
         return []
 

@@ -187,15 +187,15 @@ class ChunkedSweep(SerialSweep):
 
         return self.along(1).tabulated(column, [size], ArrayType((), dtype))
 
-    def positions(self, element: Element, mask: Value | None, room: int, dtype: np.dtype) -> Values:
+    def positions(self, element: Element, mask: Value | None, capacity: int, dtype: np.dtype) -> Values:
         """As for a serial sweep. The false elements' indices follow the true ones', so that no two writes collide."""
         if mask is None:
             sizes = [bound for bound in self.bounds if bound is not None]
             mask = self.tabulated(element, sizes, ArrayType((), np.dtype(bool)))
-        chosen, numbers = reshaped(mask, (room,)), numbers_below(room)
+        chosen, numbers = reshaped(mask, (capacity,)), numbers_below(capacity)
         so_far = RUNNING[np.add](converted(chosen, numbers.dtype))
         ranks = converted(where(chosen, so_far - 1, so_far[-1] + numbers - so_far), INT64)
-        flat = scatter(zeros(ArrayType((room,), numbers.dtype)), numbers, ranks, axes=(0,), add=True)
+        flat = scatter(zeros(ArrayType((capacity,), numbers.dtype)), numbers, ranks, axes=(0,), add=True)
         on_axes = (flat // math.prod(mask.shape[axis + 1 :]) % n for axis, n in enumerate(mask.shape))
         buffers = list(on_axes) if mask.ndim > 1 else [flat]
         return [converted(so_far[-1], INT64), *(converted(own, dtype) for own in buffers)]

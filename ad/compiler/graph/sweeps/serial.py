@@ -152,7 +152,7 @@ class SerialSweep:
         total = add(zeros(ArrayType((size,), dtype)), 0, groups, _TOGETHER)
         return add(total, groups * _TOGETHER, count % _TOGETHER, 1)
 
-    def positions(self, element: Element, mask: Value | None, room: int, dtype: np.dtype) -> Values:
+    def positions(self, element: Element, mask: Value | None, capacity: int, dtype: np.dtype) -> Values:
         """How many elements are true, and for each axis a buffer that starts with their indices. ``mask`` has all the
         elements, if they are in an array already."""
 
@@ -162,7 +162,7 @@ class SerialSweep:
             written = (scatter(buffer, converted(i, dtype), count, axes=(0,), add=False) for buffer, i in pairs)
             return [count + chosen, *written]
 
-        start = [ZERO, *[zeros(ArrayType((room,), dtype))] * len(self.lengths)]
+        start = [ZERO, *[zeros(ArrayType((capacity,), dtype))] * len(self.lengths)]
         is_long = mask is not None and mask.shape[-1] >= _MANY_BLOCKS * _BLOCK
         return self._where_any(mask, body, start) if mask is not None and is_long else self.in_turn(body, start)
 

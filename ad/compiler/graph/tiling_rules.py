@@ -13,14 +13,14 @@ from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.windows import unfold
 
-_SHARED_MATRIX = 2**14  # elements up to which a matrix may be read, or added to, by every block
-_FEWEST_ROWS = 16  # of a block in a product
+_SHARED_MATRIX = 2**14  # elements up to which a matrix may be read, or added to, by every tile
+_FEWEST_ROWS = 16  # of a tile in a product
 # The same limit for tiles with so many rows that they amortise loading the matrix.
 _CACHED_MATRIX, _MANY_ROWS = 2**18, 192
 _TERMS = 4  # terms per element of a scatter-add from which each tile may have its own partial result
 
 
-class Blocks(NamedTuple):
+class RowTiles(NamedTuple):
     """``number`` tiles of equal length. With ``only``, just axes of that length are tiled, and some rows are left
     over."""
 
@@ -37,7 +37,7 @@ class Blocks(NamedTuple):
         return length - self.number * self.each(length)
 
 
-class Division(NamedTuple):
+class TileAxes(NamedTuple):
     """The tiled axis of each operand of a node, and of its result. None for an operand that all tiles share, and for a
     result that is a partial reduction."""
 
@@ -45,16 +45,16 @@ class Division(NamedTuple):
     result: int | None
 
 
-def along(node: Node, axis: int) -> Division:
+def along(node: Node, axis: int) -> TileAxes:
     """Tile an elementwise node along this axis of its result."""
     back = axis - len(node.outputs[0].shape)
-    return Division(
+    return TileAxes(
         [len(a.shape) + back if a.shape[back:][:1] > (1,) and len(a.shape) >= -back else None for a in node.inputs],
         axis,
     )
 
 
-def division(node: Node, position: int, axis: int, blocks: Blocks) -> Division | None:
+def tile_axes(node: Node, position: int, axis: int, tiles: RowTiles) -> TileAxes | None:
     """How to tile a node whose operand at ``position`` is tiled along ``axis``. None if it cannot be."""
     if len(node.outputs) != 1:
         return None
@@ -62,49 +62,49 @@ def division(node: Node, position: int, axis: int, blocks: Blocks) -> Division |
     if isinstance(primitive, Elementwise) or primitive is shapes.broadcast:
         return along(node, axis + len(out.shape) - len(x.shape))
     if primitive in COMBINERS:
-        return Division([axis], None if axis in params["axes"] else axis - sum(a < axis for a in params["axes"]))
+        return TileAxes([axis], None if axis in params["axes"] else axis - sum(a < axis for a in params["axes"]))
     if primitive is shapes.transpose:
-        return Division([axis], params["axes"].index(axis))
+        return TileAxes([axis], params["axes"].index(axis))
     if primitive is shapes.reshape:
         before = math.prod(x.shape[:axis])
-        fits = (k for k, n in enumerate(out.shape) if math.prod(out.shape[:k]) == before and blocks.fit(n))
-        return next((Division([axis], k) for k in fits), None)
+        fits = (k for k, n in enumerate(out.shape) if math.prod(out.shape[:k]) == before and tiles.fit(n))
+        return next((TileAxes([axis], k) for k in fits), None)
     if primitive is slice_ and params["region"][axis] == range(x.shape[axis]):
-        return Division([axis], sum(isinstance(part, range) for part in params["region"][:axis]))
+        return TileAxes([axis], sum(isinstance(part, range) for part in params["region"][:axis]))
     if primitive is unfold and axis != params["axis"]:
-        return Division([axis], axis + (axis > params["axis"]))
+        return TileAxes([axis], axis + (axis > params["axis"]))
     if primitive is update:
         region = params["region"]
         kept = [k for k, part in enumerate(region) if isinstance(part, range)]
         own = kept[axis] if position else axis
-        return Division([own, kept.index(own)], own) if region[own] == range(out.shape[own]) else None
+        return TileAxes([own, kept.index(own)], own) if region[own] == range(out.shape[own]) else None
     if primitive in (gather, scatter):
         return _of_picks(node, axis) if position else None
     if primitive is shapes.concatenate and axis != params["axis"]:
-        return Division([axis] * len(node.inputs), axis)
-    return _of_product(node, position, axis, blocks) if primitive is matmul else None
+        return TileAxes([axis] * len(node.inputs), axis)
+    return _of_product(node, position, axis, tiles) if primitive is matmul else None
 
 
-def _of_product(node: Node, position: int, axis: int, blocks: Blocks) -> Division | None:
+def _of_product(node: Node, position: int, axis: int, tiles: RowTiles) -> TileAxes | None:
     (a, b), rank = node.inputs, len(node.outputs[0].shape)
     if axis < rank - 2:
-        return Division([axis, axis], axis)
+        return TileAxes([axis, axis], axis)
     is_last = axis == rank - 1
     if is_last != bool(position):
-        cut, shared = Division([rank - 1, rank - 2], None), node.outputs[0]
+        cut, shared = TileAxes([rank - 1, rank - 2], None), node.outputs[0]
     else:
-        cut, shared = (Division([None, axis], axis), a) if position else (Division([axis, None], axis), b)
-    rows = blocks.each(node.inputs[position].shape[axis])
+        cut, shared = (TileAxes([None, axis], axis), a) if position else (TileAxes([axis, None], axis), b)
+    rows = tiles.each(node.inputs[position].shape[axis])
     is_small = size(shared) <= _SHARED_MATRIX and rows >= _FEWEST_ROWS
     return cut if is_small or (rows >= _MANY_ROWS and size(shared) <= _CACHED_MATRIX) else None
 
 
-def _of_picks(node: Node, axis: int) -> Division | None:
+def _of_picks(node: Node, axis: int) -> TileAxes | None:
     if axis >= len(node.inputs[-1].shape):
         return None
     operands = [None, *[axis] * (len(node.inputs) - 1)]
     if node.primitive is gather:
-        return Division(operands, axis)
+        return TileAxes(operands, axis)
     total, terms = node.inputs[:2]
     is_worth = node.params["add"] and total.dtype.kind == "f" and _TERMS * size(total) <= size(terms)
-    return Division(operands, None) if is_worth else None
+    return TileAxes(operands, None) if is_worth else None
