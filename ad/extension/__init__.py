@@ -1,6 +1,6 @@
-"""What the solvers of differential equations need of the engine, beyond the public transforms.
+"""The engine's interface for the differential equation solvers, beyond the public transforms.
 
-It takes and gives the arrays that users hold. Graphs, tapes and primitives stay behind it.
+Its functions take and return user-level arrays, so the solvers never handle graphs, tapes or primitives.
 """
 
 from flatgrad.ad.core import tree

@@ -1,4 +1,5 @@
-"""What the nodes around a switch show of it: that the function is continuous there, or that a kink becomes a jump."""
+"""Local graph analysis around a switch: it proves the function continuous there, or finds that a kink becomes a
+jump."""
 
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -18,7 +19,7 @@ _FEW_VECTORS = 8
 
 
 class Neighbourhood:
-    """Of the nodes in a graph that has no dead code."""
+    """Def-use queries on a graph that has no dead code."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._outputs = graph, set(variables(graph.outputs))
@@ -28,7 +29,8 @@ class Neighbourhood:
                 self._users.setdefault(var, []).append(node)
 
     def readers(self, var: Var, through: Container[str] = ()) -> Iterator[tuple[Node, Var]]:
-        """The nodes that read the variable or what these primitives make of it, each with what it reads."""
+        """The users of ``var``, looking past the primitives in ``through``. Each comes with the variable that it
+        reads."""
         pending, seen = [var], {var}
         while pending:
             for user in self._users.get(own := pending.pop(), []):
@@ -39,11 +41,12 @@ class Neighbourhood:
                     pending.append(user.outputs[0])
 
     def is_made_by(self, atom: Atom, *names: str) -> bool:
+        """Whether one of the named primitives defines ``atom``, apart from changes of shape or dtype."""
         node = self._graph.makers.get(self._origin(atom, {"broadcast", "reshape", "transpose", "cast"}))
         return node is not None and node.primitive.name in names
 
     def makers(self, atom: Atom, through: Container[str] | None = None) -> Iterator[Node]:
-        """The nodes that lead to an atom, by any primitives or by these."""
+        """The backward slice of ``atom``. With ``through``, it is followed only across those primitives."""
         needed = set(variables([atom]))
         for node in reversed(self._graph.nodes):
             if needed.intersection(node.outputs):
@@ -51,7 +54,7 @@ class Neighbourhood:
                 yield node
 
     def is_smoothed(self, node: Node) -> bool:
-        """A power, as in ``abs(x) ** 2``, takes the kink out."""
+        """Whether a kink feeds only powers of at least 2, as in ``abs(x) ** 2``, which have a continuous slope."""
 
         def is_power(user: Node) -> bool:
             exponent = user.inputs[1] if user.primitive.name == "power" else 2
@@ -62,7 +65,7 @@ class Neighbourhood:
         return is_zero_there and result not in self._outputs and all(map(is_power, self._users[result]))
 
     def is_divisor(self, node: Node, varies: Callable[[Atom], bool]) -> bool:
-        """Whether the result is in a quotient like ``x / abs(x)`` or ``abs(x) / x``."""
+        """Whether the node's result is part of a quotient such as ``x / abs(x)`` or ``abs(x) / x``."""
         readers = self.readers(node.outputs[0], {*_MOVES, *_PRODUCTS, "negative"})
         divisions = [user for user, _ in readers if user.primitive.name in ("divide", "reciprocal")]
         return any(varies(user.inputs[-1]) for user in divisions)
@@ -73,8 +76,9 @@ class Neighbourhood:
         return first is second
 
     def is_in_unit_vector(self, node: Node, varies: Callable[[Atom], bool]) -> bool:
-        """Whether a square or a ``hypot`` leads to a quotient like ``x / norm(x)``, which jumps where x passes through
-        zero. Many vectors turn so often that watching them would cost more than the solve, so only a few count."""
+        """Whether a square or a ``hypot`` feeds a quotient such as ``x / norm(x)``, which jumps where x passes through
+        zero. Large batches of vectors are left out: their signs change so often that monitoring them would cost more
+        than the solve."""
         readers = self.readers(node.outputs[0], {"sum", "add", "reshape"})
         roots = [user for user, _ in readers if user.primitive.name in ("sqrt", "length_from_square")]
         return any(
@@ -84,8 +88,8 @@ class Neighbourhood:
         )
 
     def is_compared_with_level(self, result: Var, levels: Sequence[Atom]) -> bool:
-        """Whether a result that stays at one of these levels in places is compared with it, as in
-        ``maximum(x, 0) > 0`` or ``x == max(x)``. That jumps where the result has its kink."""
+        """Whether ``result``, which equals one of the ``levels`` on whole regions, is compared with that level, as in
+        ``maximum(x, 0) > 0`` or ``x == max(x)``. The comparison jumps where ``result`` has its kink."""
         for user, own in self.readers(result, {*_MOVES, *_EXTREMA, "shared_extremum"}):
             name = user.primitive.name
             if name == "sign" or (name == "cast" and user.outputs[0].dtype.kind == "b"):
@@ -104,7 +108,8 @@ class Neighbourhood:
         return self._origin(node.inputs[0], through) if node and node.primitive.name in through else atom
 
     def picks_constants(self, node: Node, varies: Callable[[Atom], bool]) -> bool:
-        """Whether a comparison chooses between two values that stand still, which is a jump for certain."""
+        """Whether a comparison selects between values that depend on neither time nor state, so that it surely
+        jumps."""
         for user, own in self.readers(node.outputs[0], _MOVES | _LOGIC):
             others = [x for x in user.inputs if x is not own]
             if user.primitive.name in ("where", *_PRODUCTS) and not any(map(varies, others)):
@@ -112,7 +117,8 @@ class Neighbourhood:
         return False
 
     def is_continuous(self, node: Node) -> bool:
-        """Whether all that reads a comparison or a sign is the same on both sides, as in ``where(x > 0, x, 0)``."""
+        """Whether every user of a comparison or a sign has the same value on both sides of the threshold, as in
+        ``where(x > 0, x, 0)``."""
         if node.primitive.name == "sign":
             operands = [node.inputs[0], node.inputs[0].dtype.type(0)]
         elif kind_of(node) is COMPARISON:
@@ -143,7 +149,8 @@ def _is_same(x: Atom, y: Atom) -> bool:
 
 
 class _Threshold:
-    """The values of variables where ``x`` equals ``y``. What does not follow from that is an arbitrary number."""
+    """Evaluates variables under the assumption ``x == y``. A variable that this does not determine gets a random value,
+    so two expressions agree only if they are identical at the threshold."""
 
     def __init__(self, graph: Graph, x: Var, y: Atom) -> None:
         self._graph, self._generator = graph, np.random.default_rng(0)
@@ -173,6 +180,7 @@ class _Threshold:
                 return operands[0]
             if var in self._certain or node.primitive.name in _ARITHMETIC:
                 found = node.primitive.evaluate(*operands, **node.params)[()]
-                self._certain.update([var] if found == 0 else [])  # arbitrary numbers cancel only if any would
+                # An exact zero from random values holds for any values.
+                self._certain.update([var] if found == 0 else [])
                 return found
         return np.float64(self._generator.uniform(0.5, 1.5))

@@ -1,4 +1,7 @@
-"""Where a recorded function of time and state jumps, or its slope does. Whatever is not known to be smooth counts."""
+"""Finds the switches (see kinds.py) at which a recorded function of time and state, or its slope, may jump.
+
+The search is conservative: an operation counts unless it is known to be smooth.
+"""
 
 import functools
 import math
@@ -22,11 +25,11 @@ from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.python.paths import specialised
 
-# What a value depends on is a set of bits. The first three and one for each traced input go where derivatives go.
-TIME, STATE, CARRY, FIRST_INPUT = 1, 2, 4, 8  # CARRY: on the earlier iterations of a loop, in any way
+# A value's dependencies are a bit mask. TIME, STATE and the bit of each traced input propagate as derivatives do.
+TIME, STATE, CARRY, FIRST_INPUT = 1, 2, 4, 8  # CARRY: any dependence on earlier iterations of a loop
 _VARYING = TIME | STATE
-MANY_SWITCHES = 128  # elements of a switch on the state from which events cost more than step control does
-_MOST_MODES = 2**22  # of one switch, over all the iterations around it
+MANY_SWITCHES = 128  # elements of a state-dependent switch above which events cost more than step control
+_MOST_MODES = 2**22  # for one switch, summed over the iterations of the loops around it
 _PARTIAL = ("sqrt", "log", "log1p", "log2", "log10", "power", "arcsin", "arccos", "arccosh", "arctanh")
 _SCALINGS = ("multiply", "divide", "negative", "add", "subtract", "cast", "broadcast", "reshape")
 _DIRECTION = SwitchKind(None, lambda _, *xs: np.stack([digest(x < 0) for x in xs]))
@@ -34,15 +37,16 @@ Path = tuple[int, ...]
 
 
 class Jump(NamedTuple):
-    """A switch. ``path`` has its position, and before that the position and the graph of each node around it."""
+    """A switch in a graph. ``path`` locates it: a node index and a subgraph index for each enclosing node, then its own
+    index."""
 
     path: Path
     line: str
     kind: SwitchKind
-    shape: Shape  # of its modes: an axis for each loop or map around it, and one more
-    sources: int
-    order: int  # of the first derivative that needs it as an event. At 0 the solution itself gains from that
-    is_lockable: bool  # if not, its modes are digested into one number
+    shape: Shape  # of its modes: an axis for each enclosing loop or map, then one for its elements
+    sources: int  # the dependency mask of its operands
+    order: int  # the lowest derivative order that needs it as an event; 0 if the solution itself benefits
+    is_lockable: bool  # if false, its modes can only be read, as one hash
     is_certain: bool = False  # whether the function is known to jump there
 
     @property
@@ -51,7 +55,7 @@ class Jump(NamedTuple):
 
     @property
     def may_move(self) -> bool:
-        """Whether it depends on more than the time."""
+        """Whether the position of the jump depends on the state or on a traced input, and not only on the time."""
         return bool(self.sources & ~(TIME | CARRY))
 
 
@@ -62,7 +66,8 @@ class _Nesting(NamedTuple):
 
 
 def _rows(node: Node, masks: Sequence[int]) -> int | None:
-    """How often a loop or a map may run its graph. None if a loop has no bound, or runs until it has converged."""
+    """The most iterations that a loop or a map can run. None if a loop has no bound, or if its exit depends on a carry
+    that varies with time or state, as in an iteration to convergence."""
     if node.primitive is mapped:
         return node.params["size"]
     (body,), sizes = node.graphs, node.params["sizes"]
@@ -77,14 +82,16 @@ def equation_of(node: Node) -> Closure:
 
 
 def _searched(node: Node) -> Sequence[Graph]:
-    """Those of a node in which switches count. The library's own solvers answer for theirs."""
+    """The subgraphs of a node in which to look for switches. Those of a nested solve are skipped, since it handles its
+    own."""
     if node.primitive is implicit:
         return [equation_of(node).graph]
     return () if node.primitive in (ruled, attempted) else node.graphs
 
 
 def _propagate_bits(masks: Sequence[int], count: int, reach: Callable[[list[bool]], Flags]) -> list[int]:
-    """The masks of ``count`` results, from a function that says which of them some operands reach."""
+    """The dependency masks of ``count`` results. ``reach`` maps flags on the operands to flags on the results, and is
+    run once for each bit."""
     found, every = [0] * count, functools.reduce(operator.or_, masks, 0) & ~CARRY
     for bit in (1 << i for i in range(every.bit_length()) if every >> i & 1):
         found = [old | bit * flag for old, flag in zip(found, reach([bool(m & bit) for m in masks]), strict=True)]
@@ -92,6 +99,7 @@ def _propagate_bits(masks: Sequence[int], count: int, reach: Callable[[list[bool
 
 
 def _output_masks(node: Node, masks: Sequence[int]) -> list[int]:
+    """The dependency masks of a node's results, from those of its operands."""
     primitive, every = node.primitive, functools.reduce(operator.or_, masks, 0)
     if isinstance(primitive, HigherOrder):
         found = _propagate_bits(masks, len(node.outputs), lambda flags: primitive.flows(flags, True, **node.params))
@@ -101,6 +109,7 @@ def _output_masks(node: Node, masks: Sequence[int]) -> list[int]:
 
 
 def _body_masks(node: Node, masks: Sequence[int]) -> list[int]:
+    """The dependency masks of the inputs of a loop's body, at the fixed point of its carries."""
     (body,), sizes = node.graphs, node.params["sizes"]
     own = sizes.operands(masks)
     carry = _propagate_bits(masks, sizes.carry, lambda flags: settled(body, sizes, sizes.operands(flags), True)[1])
@@ -109,7 +118,7 @@ def _body_masks(node: Node, masks: Sequence[int]) -> list[int]:
 
 
 def find_jumps(closure: Closure) -> list[Jump]:
-    """The switches that the results of a function of time and state depend on, in the order in which they run."""
+    """The switches that the results of ``f(t, u)`` depend on, in execution order."""
     graph, captured = closure
     masks = [FIRST_INPUT << i if isinstance(x, Tracer) and is_inexact(x.dtype) else 0 for i, x in enumerate(captured)]
     search = _JumpSearch(graph, [*masks, TIME, STATE], [True] * len(graph.outputs), _Nesting())
@@ -118,7 +127,8 @@ def find_jumps(closure: Closure) -> list[Jump]:
 
 
 class _JumpSearch:
-    """Of one graph. ``given`` has a way to the value of each input that stands still."""
+    """Iterates over the switches of one graph and its subgraphs. ``given`` maps each input that depends on neither time
+    nor state to a function that computes its value."""
 
     def __init__(self, graph: Graph, masks: Sequence[int], used: Flags, place: _Nesting) -> None:
         needed = prune(without_effects(graph), used)[0]
@@ -188,10 +198,11 @@ class _JumpSearch:
         name, x, around = node.primitive.name, node.inputs[0], self.around
         if name in ("isnan", "isinf", "isfinite"):  # these change only where a function leaves its domain
             return kind_of(node) if any(own.primitive.name in _PARTIAL for own in around.makers(x)) else None
-        if name in ("equal", "not_equal"):  # which hold at single points, and count only as the middle of a sign
+        # True only at single points, so they matter only beside a sign, as its zero case.
+        if name in ("equal", "not_equal"):
             readers = (user for var in node.inputs if type(var) is Var for user, _ in around.readers(var))
             return kind_of(node) if any(user.primitive.name == "sign" for user in readers) else None
-        if name in ("arctan", "tanh") and x.dtype.kind == "f":  # a pole of the operand is a jump
+        if name in ("arctan", "tanh") and x.dtype.kind == "f":  # a pole of the operand makes the result jump
             return _DIRECTION if any(map(self._has_pole, around.makers(x, _SCALINGS))) else None
         exponent = node.inputs[1] if name == "power" and type(node.inputs[1]) is not Var else np.nan
         is_square = (
@@ -205,6 +216,7 @@ class _JumpSearch:
         return node.primitive.name in ("divide", "reciprocal", "tan") and self._varies(node.inputs[-1])
 
     def _order(self, node: Node, kind: SwitchKind, sources: int) -> int | None:
+        """The lowest derivative order that needs this switch as an event, or None if none does."""
         around = self.around
         if kind.is_kink:
             if node.primitive.name != "absolute" and around.is_compared_with_level(node.outputs[0], node.inputs):
@@ -216,12 +228,13 @@ class _JumpSearch:
             return 1 if self._has_steps else 2
         if around.is_continuous(node):
             return 2
-        is_in_fixed_data = node.primitive.name == "searchsorted" and sources == TIME  # long, and mostly interpolated
+        # A long table, usually interpolated.
+        is_in_fixed_data = node.primitive.name == "searchsorted" and sources == TIME
         return int(kind.is_usually_continuous or is_in_fixed_data)
 
     @functools.cached_property
     def _has_steps(self) -> bool:
-        """Whether some interpolation may have two knots in one place."""
+        """Whether an interpolation table may have two equal knots, which makes a step."""
         searches = [node.inputs for node in self.live.values() if node.primitive.name == "searchsorted"]
         tables = [a for a, x in searches if self._is_seamless(x) and not self._is_seamless(a)]
         return not all(_increases(self._known(table)) for table in tables)
@@ -229,7 +242,7 @@ class _JumpSearch:
     def _jump(self, node: Node, kind: SwitchKind, sources: int, order: int, path: Path) -> Jump:
         shape = (*self.place.rows, math.prod(kind.shape(node.outputs[0].shape)))
         is_lockable = self.place.is_lockable and kind.residual is not None and math.prod(shape) <= _MOST_MODES
-        # A solver's iteration has its own copy of a condition that only its equation reads, which no lock would reach.
+        # If only a solver's equation reads the condition, its iteration has a separate copy that a lock would miss.
         is_lockable &= {user.primitive for user, _ in self.around.readers(node.outputs[0])} != {implicit}
         is_costly = sources & CARRY or (sources & STATE and math.prod(shape) > MANY_SWITCHES)
         order = max(order, 1) if is_costly or not is_lockable else order
@@ -239,7 +252,7 @@ class _JumpSearch:
 
 
 def _increases(table: Value | None) -> bool:
-    """If the table is an input of compiled code, that is guarded by the answer."""
+    """Whether the table is strictly increasing. If it is an input of compiled code, this adds a guard on the answer."""
     if table is None:
         return False
     is_so = cast(Value, np.all(table[1:] > table[:-1]))
@@ -247,5 +260,5 @@ def _increases(table: Value | None) -> bool:
 
 
 def has_own_rule(node: Node) -> bool:
-    """Such a node must run as it is, so the switches in it can be read but not locked."""
+    """Whether a node has a custom derivative. It must run unchanged, so its switches can be read but not locked."""
     return node.primitive is implicit or "rule" in node.params

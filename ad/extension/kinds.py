@@ -1,7 +1,8 @@
-"""The primitives whose result, or whose slope, is smooth only in pieces.
+"""The table of piecewise-smooth primitives, such as comparisons, ``floor`` and ``abs``.
 
-Such a node is a *switch*, and its *mode* says which piece holds. A kind with a *residual*, which is smooth across the
-jump, can also give its result for a mode that is locked. Of the others only the mode can be read.
+A node of such a primitive is a *switch*, and its *mode* says which piece applies. Its *residual* is a smooth function
+that marks the boundary between pieces, as ``x - y`` does for ``x < y``. A switch that has a residual can be *locked*:
+evaluated in a given mode whatever its operands are. For any other, the mode can only be read.
 """
 
 from collections.abc import Callable
@@ -15,25 +16,26 @@ from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.primitives.sorting import argsort
 
-_MOST_SORTED = 128  # elements of a row whose order is locked pair by pair
-_WITHOUT_MODE = {"stop_gradient", "lu", "frontal_factors", "product_error", "length"}  # of those with no derivative
-_CUT_ALONG_AN_AXIS = {"log", "sqrt", "power", "loggamma", "lambertw"}  # as functions of a complex number
+_MOST_SORTED = 128  # the longest row whose sort order is locked, with a mode for each pair
+# Not differentiable, but no switch.
+_WITHOUT_MODE = {"stop_gradient", "lu", "frontal_factors", "product_error", "length"}
+_CUT_ALONG_AN_AXIS = {"log", "sqrt", "power", "loggamma", "lambertw"}  # they have a branch cut on the real axis
 
 
 class SwitchKind(NamedTuple):
-    """``residual(mode, *operands)``, ``mode(result, *operands)`` and ``result(mode, *operands)``. ``shape`` gives that
-    of the mode from that of the result."""
+    """How to read and lock one primitive. The signatures are ``residual(mode, *operands)``, ``mode(result, *operands)``
+    and ``result(mode, *operands)``. ``shape`` maps the shape of the result to that of the mode."""
 
     residual: Callable[..., Value] | None
     mode: Callable[..., Value] = lambda result, *_: result
     result: Callable[..., Value] = lambda mode, *_: mode
     shape: Callable[[Shape], Shape] = lambda shape: shape
     is_kink: bool = False  # only the slope jumps
-    is_usually_continuous: bool = False  # as the order is that `sort` gathers by
+    is_usually_continuous: bool = False  # as for the argsort inside a sort, whose result does not jump
 
 
 def _between_knots(mode: Value, table: Value, x: Value) -> Value:
-    """It vanishes at both ends of the interval."""
+    """The residual of ``searchsorted``, which vanishes at both ends of the interval that ``mode`` selects."""
 
     def distance(i: Value) -> Value:
         inside = np.clip(i, 0, table.size - 1)
@@ -48,7 +50,7 @@ def _chosen(mode: Value, x: Value) -> Value:
 
 
 def _arg_extremum(sign: int) -> SwitchKind:
-    """The residual is the lead over the runner-up."""
+    """``argmax`` or, with a negative sign, ``argmin``. The residual is the margin over the second best element."""
 
     def lead(mode: Value, x: Value) -> Value:
         others = np.where(np.arange(x.shape[-1]) == mode[..., None], -np.inf, sign * x)
@@ -106,7 +108,8 @@ _KINDS = {
 
 
 def kind_of(node: Node) -> SwitchKind | None:
-    """None if the node is smooth. Any other function of floats that has no derivative is taken to jump."""
+    """The node's kind of switch, or None if it is smooth. An unlisted primitive without a derivative is assumed to
+    jump."""
     name, operand, result = node.primitive.name, node.inputs[0], node.outputs[0]
     if 0 in result.shape or 0 in operand.shape or name in _WITHOUT_MODE:
         return None
@@ -126,7 +129,7 @@ def _reduced(node: Node) -> list[int]:
 
 
 def kind_operands(node: Node, operands: Values) -> Values:
-    """As the kinds take them: the axes of a reduction are merged into a last one."""
+    """The operands in the form that a SwitchKind takes: the axes of a reduction are merged into one last axis."""
     if "axes" not in node.params:
         return operands
     axes = node.params["axes"]
@@ -134,6 +137,6 @@ def kind_operands(node: Node, operands: Values) -> Values:
 
 
 def digest(modes: Value) -> Value:
-    """One number that changes whenever any of them does."""
+    """A hash of the modes: one float that changes whenever any of them does."""
     numbers = converted(modes, np.dtype(np.float64)).reshape(-1)
     return np.sum((np.where(np.isfinite(numbers), numbers, 0) + 2) * np.sqrt(np.arange(numbers.size) + np.pi))

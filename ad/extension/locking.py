@@ -1,4 +1,4 @@
-"""Running a graph with its switches locked. It is then smooth, and goes on past each jump."""
+"""Evaluates a graph with its switches locked in given modes, which extends the function smoothly past each jump."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,12 +18,13 @@ from flatgrad.ad.primitives.control.mapping import mapped, run_map
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient, where
 from flatgrad.ad.primitives.indexing import gather, scatter
 
-UNREACHED = 0.5  # the mode of a switch in a branch that is not taken. Those that can be locked are whole numbers
+UNREACHED = 0.5  # the mode of a switch in an untaken branch; real modes of lockable switches are integers
 _MODE = np.dtype(np.float64)
 
 
 class HeldModes(NamedTuple):
-    """Of one switch. With ``seen``, it is held only if its operands still call for the mode that was seen."""
+    """The lock on one switch: the elements that are ``held`` use ``modes``. With ``seen``, an element is held only
+    while the mode that its operands give still equals ``seen``."""
 
     modes: Value
     held: Value
@@ -34,10 +35,11 @@ class HeldModes(NamedTuple):
 
 
 class LockedRun(NamedTuple):
-    """Runs a graph without its effects. A lock can lead out of bounds, so with the checks gone, indices are clipped.
+    """An interpreter that applies the locks and skips effects.
 
-    Each method gives the results, followed by the mode and the residual of each switch inside. ``depth`` counts the
-    loops and maps around the graph that have an axis in those.
+    A locked mode can put an index out of bounds, and the checks are skipped, so indices are clipped. Each method
+    returns the results, followed by the mode and the residual of each switch inside. ``depth`` counts the enclosing
+    loops and maps that have an axis in those modes.
     """
 
     jumps: Sequence[Jump]
@@ -115,7 +117,7 @@ class LockedRun(NamedTuple):
 
     @property
     def _has_rows(self) -> bool:
-        """Whether the next loop or map has an axis in the modes. If not, its digests are summed."""
+        """Whether the next loop or map has an axis in the modes. If not, the hashes of its iterations are combined."""
         return len(self.jumps[0].shape) > self.depth + 1
 
     def _row(self, i: Value) -> "LockedRun":

@@ -1,4 +1,4 @@
-"""Computations that depend on whether they are differentiated, and how often."""
+"""Computations that depend on whether they are differentiated, and to which order."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ _Derivative = Callable[..., Tangents]
 
 
 def on_derivative(x: T, act: Callable[[], None]) -> T:
-    """``x``. Whenever it is about to be differentiated, ``act`` is called, which may raise."""
+    """Return ``x``, and call ``act``, which may raise, whenever ``x`` is about to be differentiated."""
     if not state.traces:
         return x
     given = Flat(x)
@@ -30,7 +30,7 @@ def on_derivative(x: T, act: Callable[[], None]) -> T:
 
 
 def observed(values: Values, act: Callable[[Values, Flags], None], reach: _Reach | None = None) -> list[Value]:
-    """The same values. Before they are differentiated, ``act`` gets them, and which of them are."""
+    """The identity on ``values``. Before they are differentiated, it calls ``act(values, active flags)``."""
 
     def vjp(graph: Graph, args: Values, active: Flags) -> VjpResults:
         act(args, active)
@@ -44,7 +44,8 @@ def observed(values: Values, act: Callable[[Values, Flags], None], reach: _Reach
 
 
 def without_decisions(f: Callable[..., T], refuse: Callable[[], NoReturn]) -> Callable[..., T]:
-    """``f``, which may not compare, round or otherwise use a differentiated value in a way that has no derivative."""
+    """Wrap ``f`` so that it calls ``refuse`` if it has compared or rounded a differentiated value, or used it in
+    another operation that has no derivative."""
 
     def checked(*args: object) -> T:
         before, result = count_decisions(), f(*args)
@@ -56,8 +57,9 @@ def without_decisions(f: Callable[..., T], refuse: Callable[[], NoReturn]) -> Ca
 def by_order(runs: Sequence[Callable[[], T]]) -> T:
     """``runs[0]()``, whose first derivative is that of ``runs[1]()``, and all higher ones those of ``runs[2]()``.
 
-    The three give the same result within their accuracy. The later ones take more care, so they are spared where
-    possible, and may be the same object. Only a graph can be differentiated by a transform that has not yet begun.
+    The three give the same result within their accuracy, and may be the same object. The later ones cost more, so they
+    run only when needed. Outside a graph the order is the number of running derivative transforms. A graph may be
+    differentiated later, so it records all three.
     """
     begun = min(sum(isinstance(trace, Differentiating) for trace in state.traces), len(runs) - 1)
     runs = [runs[max(order, begun)] for order in range(len(runs))]
@@ -89,7 +91,7 @@ def by_order(runs: Sequence[Callable[[], T]]) -> T:
 
 
 def _on_all_operands(closure: Closure | TraceError, operands: Sequence[int]) -> FlatFunction:
-    """As a function of all the operands. What could not be recorded is an error only once it is needed."""
+    """The closure as a function of all the operands. A recording error is raised only when that function is called."""
 
     def run(*args: Value) -> Values:
         if isinstance(closure, TraceError):
@@ -101,7 +103,7 @@ def _on_all_operands(closure: Closure | TraceError, operands: Sequence[int]) -> 
 
 
 def _bind(functions: Sequence[FlatFunction], args: Values, reach: _Reach) -> list[Value]:
-    """The first function, whose derivatives of each order are those of the next one."""
+    """Call ``functions[0]``, with rules that take the derivative of order k from ``functions[k]``."""
     if len(functions) == 1:
         return list(functions[0](*args))
     graph, constants = stage(functions[0], [type_of(x) for x in args])
@@ -120,7 +122,7 @@ def _bind(functions: Sequence[FlatFunction], args: Values, reach: _Reach) -> lis
 
 
 def _refined(found: Tangents, finer: Sequence[_Derivative], args: Values) -> list[Value | None]:
-    """A derivative that has been found, whose own derivatives are those of ``finer(*args)``."""
+    """The derivative ``found``, with rules that take its own derivatives from ``finer``, called on ``args``."""
     present = [x is not None for x in found]
     values = [stop_gradient(x) for x in found if x is not None]
     if not finer or not values:

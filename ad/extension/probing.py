@@ -1,9 +1,9 @@
-"""Letting an adaptive computation see how accurate its derivative will be.
+"""Error control for the derivative of an adaptive computation.
 
-Step control sees only the state, and steps that suit the state can be far too long for a perturbation of it. So
-before a ``probed`` computation is differentiated, forward mode carries one tangent through it, the *probe*. It starts
-in a fixed, irregular direction of just those inputs that are being differentiated. Step control reads it by
-``measure_probe``, and the derivative is then taken of the steps that resolve it.
+Step control sees only the state, and steps that suit the state can be far too long for a perturbation of it. So before
+a ``probed`` computation is differentiated, forward mode carries one extra tangent through it, the *probe*. It starts in
+a fixed pseudo-random direction of the inputs that are being differentiated. Step control reads it with
+``measure_probe``, and the derivative is then taken of steps that are short enough for it.
 
 The probe is the same for every tangent and cotangent, so derivatives stay linear in those, and both modes agree.
 """
@@ -30,10 +30,10 @@ Refuse = Callable[[str], NoReturn]
 
 
 def probed(run: Callable[[bool], T], refuse: Refuse, reverse: bool) -> T:
-    """``run(True)``, whose forward derivative is probed, and with ``reverse`` its gradient too.
+    """``run(True)``, with a probe under forward mode and, if ``reverse`` is true, under reverse mode too.
 
-    If ``run`` cannot be recorded, the result is ``run(False)``, in which ``measure_probe`` and ``detach_probe`` have no
-    place. A derivative that needs the probe then calls ``refuse`` with the reason.
+    If ``run`` cannot be recorded, the result is ``run(False)``, which must not call ``measure_probe`` or
+    ``detach_probe``. A derivative that needs the probe then calls ``refuse`` with the reason.
     """
     outputs: list[Flat] = []
 
@@ -57,8 +57,8 @@ def probed(run: Callable[[bool], T], refuse: Refuse, reverse: bool) -> T:
 
 
 def measure_probe(measure: Callable[[T, T], Array], x: T) -> Array:
-    """``measure(x, tangent of x)``, a float64 scalar, if there is a probe, and 0 otherwise. It has no derivative.
-    ``measure`` must close over no traced value."""
+    """The float64 scalar ``measure(x, probe of x)``, or 0 if there is no probe. The result has no derivative.
+    ``measure`` must not close over a traced value."""
     given = Flat(x)
 
     def rule(graph: Graph, args: Values, tangents: Tangents) -> JvpResults:
@@ -70,7 +70,7 @@ def measure_probe(measure: Callable[[T, T], Array], x: T) -> Array:
 
 
 def detach_probe(x: T) -> T:
-    """``x``. What a loop carries goes through here, so that no time is spent on differentiating its probe."""
+    """``x``, with ``stop_gradient`` on its probe. Applied to loop carries, it avoids differentiating the probe."""
     given = Flat(x)
 
     def rule(graph: Graph, args: Values, tangents: Tangents) -> JvpResults:
@@ -80,13 +80,13 @@ def detach_probe(x: T) -> T:
 
 
 def unprobed(x: T) -> T:
-    """``x``, which the probe does not move."""
+    """``x``, with a probe of zero."""
     given = Flat(x)
     return given.rebuild(identity(given.values, CallRules(probe=lambda _, args, __: (args, [None] * len(args)))))
 
 
 def direction(x: Value, seed: int) -> Value:
-    """A change of each element by about its own size, or by about 1 if it is smaller. No two are alike."""
+    """A pseudo-random tangent for ``x``, in which each element has a size of about ``max(abs(x), 1)``."""
     generator = np.random.default_rng(seed)
 
     def draw() -> Array:
@@ -112,12 +112,12 @@ def _with_other_rules(graph: Graph, change: Callable[[CallRules], CallRules]) ->
 
 
 def _with_probe_rules(graph: Graph) -> Graph:
-    """The graph in which forward mode is the probe."""
+    """The graph with each ``probe`` rule installed as the ``jvp`` rule, so that forward mode computes the probe."""
     return _with_other_rules(graph, lambda rules: CallRules(jvp=rules.probe) if rules.probe else rules)
 
 
 def without_probes(function: Closure) -> Closure:
-    """The function whose derivative is that of the steps which its value takes, however accurate that is."""
+    """The function with probing off. Its derivative uses the same steps as its value, without error control."""
     graph = _with_other_rules(function.graph, lambda rules: CallRules() if rules.jvp is _jvp else rules)
     return Closure(graph, function.captured)
 

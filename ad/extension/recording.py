@@ -1,4 +1,4 @@
-"""Functions whose closed-over arrays are in the open, and pullbacks that are written by hand."""
+"""Queries about the running trace, recorded functions with explicit captures, and hand-written pullbacks."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
@@ -28,15 +28,15 @@ def is_tracing() -> bool:
 
 
 def is_worth_unrolling(f: Callable[[], Array], iterations: int, size: int) -> bool:
-    """Whether a graph is being recorded in which a loop is better written out. Each of its iterations calls ``f``,
-    and fills a row of this size."""
+    """Whether a graph is being recorded and unrolling this loop would pay. Each iteration calls ``f`` and fills a row
+    of ``size`` elements."""
     if state.stage is None:
         return False
     return unrolling.pays(lambda: stage(lambda: [to_value(f())], []).graph, iterations, size)
 
 
 def is_known(x: Array) -> bool:
-    """Whether Python may branch on ``x``, and what it does then happens at once instead of being recorded."""
+    """Whether ``x`` is concrete and no graph is being recorded, so that Python may branch on it."""
     return state.stage is None and is_concrete(to_value(x))
 
 
@@ -46,21 +46,21 @@ def is_constant(x: Array) -> bool:
 
 
 def known_numbers(x: Array) -> np.ndarray | None:
-    """The numbers in ``x``, unless they exist only when a recording runs, or on a GPU."""
+    """``x`` as a NumPy array, or None if it is abstract or on a GPU."""
     value = to_value(x)
     numbers = concrete(value) if is_concrete(value) else None
     return numbers if isinstance(numbers, np.ndarray) else None
 
 
 def selected(array: Array, index: Array | slice | tuple[slice, ...]) -> Array:
-    """``array[index]`` as the user's own code would get it: a traced mask or slice gives a run-time length."""
+    """``array[index]`` as in the user's code: a traced mask or slice gives a result of dynamic length."""
     if not extents.is_run_time(index):
         return array[index]
     return cast(Array, extents.subscript(cast(TracedArray, asarray(array)), index))
 
 
 def seamless(x: Array) -> Array:
-    """``x``, for a search or a comparison across which the caller's result is continuous."""
+    """``x``, marked for the jump search: the caller's result is continuous across a search or a comparison of it."""
     return to_user(sorting.seamless(to_value(x)))
 
 
@@ -70,7 +70,7 @@ def strong_product(a: Array, b: Array) -> Array:
 
 
 class Recorded:
-    """A function from arrays like ``examples`` to one array. ``closed`` holds the other arrays that it reads."""
+    """A recorded function from arrays like ``examples`` to one array. ``closed`` holds the arrays that it captures."""
 
     def __init__(self, f: Callable[..., Array], *examples: Array) -> None:
         graph, captured = stage(lambda *args: [to_value(f(*map(to_user, args)))], Flat(examples).types, "ode.solve")
@@ -78,7 +78,8 @@ class Recorded:
         self.closed: list[Array] = wrap(captured)
 
     def pull(self, closed: Sequence[Array], args: Sequence[Array], wanted: Flags, g: Array) -> list[Array]:
-        """The cotangents of the wanted ones among ``(*closed, *args)``, given that of the result."""
+        """The cotangents of those of ``(*closed, *args)`` that are ``wanted``, given the cotangent ``g`` of the
+        result."""
         values = [to_value(x) for x in (*closed, *args)]
         pulled = vjp_flat(self._graph, values, wanted)[1]([to_value(g)])
         return [to_user(or_zeros(*pair)) for pair in select([*zip(pulled, values, strict=True)], wanted)]
@@ -89,8 +90,9 @@ def with_pullback(
 ) -> Result:
     """``run()``, whose reverse mode is ``pull(operands, active, result, cotangent)``.
 
-    ``operands`` is a tree of all the arrays that ``pull`` reads or gives a cotangent to. ``active`` is a like tree of
-    flags, and ``pull`` gives a like tree in which None is zero. Forward mode differentiates ``run`` itself.
+    ``operands`` is a tree of all the arrays that ``pull`` reads or returns a cotangent for. ``active`` is a matching
+    tree of flags, and ``pull`` returns a matching tree in which None is zero. Forward mode differentiates ``run``
+    itself.
     """
     given, outputs = Flat(operands), []
     count = len(given.values)

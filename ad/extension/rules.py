@@ -32,8 +32,8 @@ VjpRule = Callable[[Graph, Values, Flags], VjpResults]
 
 
 class CallRules(NamedTuple):
-    """By default they differentiate the graph. ``probe`` takes the place of ``jvp`` in the pass of probing.py.
-    ``reach`` says which results have a derivative by some operands, if the graph does not show that."""
+    """The rules of one call. By default they differentiate its graph. ``probe`` replaces ``jvp`` while the probe of
+    probing.py is computed. ``reach`` maps active operands to active results, where the graph does not show that."""
 
     vjp: VjpRule = vjp_flat
     jvp: JvpRule = jvp_flat
@@ -44,7 +44,8 @@ class CallRules(NamedTuple):
 
 @contextlib.contextmanager
 def ignoring_ties() -> Iterator[None]:
-    """A solver meets exact ties on purpose, as at a root or in a step of no length, and sees to their derivatives."""
+    """Turn off the detection of ties. A solver meets exact ties on purpose, as at a root or in a step of zero length,
+    and handles their derivatives itself."""
     watches = [(trace, trace.watch) for trace in state.traces if isinstance(trace, Differentiating)]
     for trace, _ in watches:
         trace.watch = None
@@ -56,8 +57,8 @@ def ignoring_ties() -> Iterator[None]:
 
 
 class WithRules(Call):
-    """The rules know the operands by position, so it is never pruned. Unless it is the identity or has a rule for
-    that, a batch runs it batch element by batch element."""
+    """A call with CallRules. They refer to operands by position, so the node is never pruned. Under ``vmap`` it runs
+    once for each batch element, unless it is the identity or has a ``batch`` rule."""
 
     name = "with_rules"
 
@@ -111,7 +112,7 @@ def with_rules(closure: Closure, rules: CallRules, extra: Values = ()) -> list[V
 
 
 def identity(values: Values, rules: CallRules) -> list[Value]:
-    """The same values, with these rules."""
+    """The identity function on ``values``, with these rules."""
     return ruled(*values, graphs=(_identity(values),), rules=rules)
 
 

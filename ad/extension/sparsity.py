@@ -1,4 +1,4 @@
-"""Sparse Jacobians, and factors of sparse matrices that compiled code makes and uses by itself."""
+"""Sparse Jacobians, and a sparse LU factorisation that runs inside compiled code."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from flatgrad.ad.transforms.sparsity.reach import TooDenseError
 
 
 class Entries(NamedTuple):
-    """A sparse matrix. The places are plain arrays, and values at one place add up."""
+    """A sparse matrix in coordinate form. The indices are plain arrays, and duplicate entries add up."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -25,7 +25,7 @@ class Entries(NamedTuple):
 
 
 def sparse_jacobian(f: Callable[[Array], Array], x: Array, limit: float) -> Entries | None:
-    """None if it has more than ``limit`` entries, or if ``f`` can run only on numbers."""
+    """The Jacobian of ``f`` at ``x``. None if it has more than ``limit`` entries, or if ``f`` cannot be recorded."""
     value = to_value(x)
     try:
         closure = stage(lambda y: [to_value(f(to_user(y)))], [type_of(value)], "ode.solve")
@@ -40,7 +40,8 @@ def sparse_jacobian(f: Callable[[Array], Array], x: Array, limit: float) -> Entr
 
 
 def sparse_solver(matrix: Entries, n: int) -> Callable[[Array], Array]:
-    """Factor a real n by n matrix, with pivots from its diagonal. Gives the differentiable solve for a vector."""
+    """Factor a real n by n matrix with diagonal pivots, and return a differentiable function that solves for a
+    vector."""
     plan, entries = frontal_plan(matrix.rows, matrix.columns, n), to_value(matrix.values)
     factors = frontal_factors(entries, plan.assembly, plan=plan)
     return lambda b: to_user(frontal_solve(entries, to_value(b), factors, plan.sweep, plan=plan, adjoint=False))

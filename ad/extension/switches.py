@@ -1,4 +1,4 @@
-"""A recorded function of time and state, and the switches in it."""
+"""A recorded right-hand side ``f(t, u)``, and the interface through which solvers read and lock its switches."""
 
 import functools
 import itertools
@@ -22,11 +22,11 @@ from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import stop_gradient, untied
 from flatgrad.ad.python import record_if_pure
 
-JumpErrorMaker = Callable[[str, Shape, float], Exception]  # from the user's line, the batch element and the time
+JumpErrorMaker = Callable[[str, Shape, float], Exception]  # of the user's line, the batch index and the time
 
 
 class Reading(NamedTuple):
-    """The function's result, and for each switch the mode that its operands call for, and its residual."""
+    """One evaluation: the function's result and, for each switch, the mode that its operands give and its residual."""
 
     result: Array
     modes: Array
@@ -34,7 +34,7 @@ class Reading(NamedTuple):
 
 
 def record_field(f: Callable[[Array, Array], Array], t: Array, u: Array) -> "RecordedField | Exception":
-    """``f(t, u)``, or why it cannot be recorded. Outside a transform it must also have no effects."""
+    """Record ``f(t, u)``, or return the reason why that fails. Outside a transform ``f`` must also have no effects."""
 
     def flat(*values: Value) -> Values:
         return [to_value(f(*map(to_user, values)))]
@@ -42,13 +42,13 @@ def record_field(f: Callable[[Array, Array], Array], t: Array, u: Array) -> "Rec
     types = Flat((t, u)).types
     try:
         closure = stage(flat, types, "ode.solve") if state.traces else record_if_pure(flat, types, "ode.solve")
-    except Exception as error:  # the solve itself will meet it again, or will get by without recording
+    except Exception as error:  # the solve either raises it again or runs without a recording
         return error
     return RecordedField(closure) if closure else TraceError("it has effects")
 
 
 class RecordedField:
-    """It can be called in place of the function."""
+    """A recorded ``f(t, u)`` with its switches. It can be called in place of the function."""
 
     def __init__(self, closure: Closure) -> None:
         closure = Closure(without_identity(closure.graph, untied), closure.captured)
@@ -59,14 +59,14 @@ class RecordedField:
         return to_user(self._closure(to_value(t), to_value(u))[0])
 
     def switches(self, order: int) -> "Switches | None":
-        """Those that matter to a derivative of this order. If no more do than to the last, it is the same object."""
+        """The switches that matter to a derivative of this order. Orders with the same switches share one object."""
         jumps = [jump for jump in self._jumps if jump.order <= order]
         if len(jumps) not in self._switches:
             self._switches[len(jumps)] = Switches(self._closure, jumps)
         return self._switches[len(jumps)]
 
     def has_forward_mode(self) -> bool:
-        """Whether a tangent can pass through all its rules, as on the way to a second derivative."""
+        """Whether forward mode works through every custom rule in the function, as the probe requires."""
         graph, captured = self._closure
         if not any("in_rule" in node.params for node in graph.walk()):
             return True
@@ -79,11 +79,14 @@ class RecordedField:
 
 
 class Switches:
-    """Their modes make one vector of ``size`` numbers, and each of these masks has an entry for each mode:
+    """Some of the switches of a function. Their modes form one vector of ``size`` numbers.
 
-    ``lockable``; ``initially_active``, of those that are events from the start; ``movable``, of those that depend on
-    more than the time; and ``on_state``. ``places`` has one for each line of the user's that has an event in every
-    solve.
+    Attributes:
+        lockable: A mask over the modes, of those that can be locked.
+        initially_active: A mask of those that are events from the start of a solve.
+        movable: A mask of those that depend on more than the time.
+        on_state: A mask of those that depend on the state.
+        places: A mask for each source line with a switch that is an event even without a derivative.
     """
 
     def __init__(self, closure: Closure, jumps: Sequence[Jump]) -> None:
@@ -106,21 +109,23 @@ class Switches:
         return {line: self._mask(holds, line) for line in lines}
 
     def __call__(self, t: Array, u: Array, modes: Array, held: Array) -> Array:
-        """The function, with the ``held`` switches in these modes. Its checks and prints see no locks."""
+        """The function, with the ``held`` switches locked in ``modes``. Its checks and prints run without locks."""
         self._effects(*self._closure.captured, to_value(t), to_value(u))
         return self.read(t, u, modes, held).result
 
     def free(self, t: Array, u: Array) -> Reading:
-        """With no switch held."""
+        """Evaluate with no switch locked."""
         return self.read(t, u, np.zeros(self.size), np.zeros(self.size, bool))
 
     def read(self, t: Array, u: Array, modes: Array, held: Array, seen: Array | None = None) -> Reading:
-        """With ``seen``, a switch is held only if its operands still call for the mode that was seen."""
+        """Evaluate with the ``held`` switches locked in ``modes``. With ``seen``, a switch stays locked only while the
+        mode that its operands give equals ``seen``."""
         args = [*self._closure.captured, to_value(t), to_value(u)]
         return Reading(*map(to_user, self._read(args, modes, held, seen)))
 
     def frozen(self, t: Array, u: Array, modes: Array, held: Array) -> Reading:
-        """The same without derivatives. With kinks, the result is followed by its slope in an arbitrary direction."""
+        """``read`` without derivatives. If there are kinks, a directional derivative is appended to the result, so that
+        a jump of the slope shows too."""
         args = self._constants(t, u)
         if not self.has_kinks:
             return Reading(*map(to_user, self._read(args, modes, held, None)))
@@ -129,8 +134,9 @@ class Switches:
         return Reading(*map(to_user, [np.concatenate([result, or_zeros(dots[0], result)]), *rest]))
 
     def surfaces(self, t: Array, u: Array, rate: Array, modes: Array, held: Array) -> Array:
-        """A number for each switch that is at its jump. Equal numbers mean that they jump together, however the state
-        and the closed-over values move: it is how much sooner each is reached, after one arbitrary move."""
+        """A fingerprint of the surface of each switch that is at its jump: the shift of its crossing time under one
+        pseudo-random perturbation. Switches with equal fingerprints jump together, however the state and the captured
+        values change."""
         args = self._constants(t, u)
 
         def change(tangents: Sequence[Value | None]) -> Value:
@@ -142,7 +148,7 @@ class Switches:
         return to_user(stop_gradient(change(moves) / change(along)))
 
     def guard_derivative(self, t: Array, u: Array, missed: Array, make_error: JumpErrorMaker) -> Array:
-        """``u``. It is an error to differentiate by what moves a switch at which a jump has been ``missed``."""
+        """``u``, whose derivative raises an error if it is with respect to an input that moves a ``missed`` jump."""
         captured = self._closure.captured
         inputs = [i for i in range(len(captured)) if any(jump.sources & FIRST_INPUT << i for jump in self._jumps)]
         bits = [STATE, 0, *(FIRST_INPUT << i for i in inputs)]

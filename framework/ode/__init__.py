@@ -1,8 +1,9 @@
-"""Ordinary differential equations, as ordinary flatgrad code around ``while_loop``.
+"""Ordinary differential equations: adaptive solvers with events, dense output and derivatives.
 
-``solve`` checks its input (problem) and integrates from event to event (segments). A stretch between events is a
-loop of steps (stepping), each made by a solver (solvers) and judged by the controller (control). Events come from
-a list of times (schedule), from conditions on the state (crossings) and from the switches in f (switching).
+The solvers are ordinary flatgrad code around ``while_loop``. ``solve`` checks its input (problem.py) and integrates
+from event to event (segments.py). Each segment is a loop of steps (stepping.py), which a solver proposes (solvers.py)
+and the controller accepts or rejects (control.py). Events come from a list of times (schedule.py), from conditions on
+the state (crossings.py) and from the switches in f (switching.py).
 """
 
 from flatgrad import exports

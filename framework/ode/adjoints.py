@@ -10,14 +10,23 @@ _CHECKPOINT_INTERVAL = 32  # steps between the checkpoints of the interpolating 
 
 @dataclass(frozen=True)
 class DiscreteAdjoint:
-    """Reverse mode through the accepted steps, with their sizes held constant. It is the default, and the faster.
+    """Gradients by reverse mode through the accepted steps, with the step sizes held constant.
 
-    ``checkpoint`` is a loop policy, ``Periodic(every)`` or ``Binomial(states)``, for the steps between two events.
-    With ``check``, the steps of a differentiated solve are sized for a perturbation of the state too, and every jump
-    of f is an event or an error. Without it they are cheaper, and their derivative can be wrong by any factor.
+    This is the default adjoint, and the faster one.
 
-    >>> DiscreteAdjoint(checkpoint=Periodic(50))
-    DiscreteAdjoint(checkpoint=Periodic(every=50), check=True)
+    Args:
+        checkpoint: A checkpoint policy, ``Periodic(every)`` or ``Binomial(states)``, for the steps between two events.
+            None stores the residuals of every step.
+        check: Whether to control the error of the derivative. The steps of a differentiated solve are then sized for a
+            perturbation of the state too, and every jump of f is an event or an error. Without it the steps are
+            cheaper, and the derivative can be wrong by any factor.
+
+    Examples:
+        >>> adjoint = fg.ode.DiscreteAdjoint(checkpoint=fg.Periodic(50))
+        >>> def end(u0):
+        ...     return fg.ode.solve(lambda t, u, p: -u, u0, (0, 1), adjoint=adjoint).u_end
+        >>> round(float(fg.grad(end)(1.0)), 3)
+        0.368
     """
 
     checkpoint: Policy | None = None
@@ -30,15 +39,21 @@ class DiscreteAdjoint:
 
 @dataclass(frozen=True)
 class InterpolatingAdjoint:
-    """Solves the adjoint equation backwards, with its own error control, along the forward solution's dense output.
+    """Gradients by solving the adjoint equation dλ/dt = -(∂f/∂u)ᵀ λ backwards in time.
 
-    With ``checkpointing`` only the start of every 32nd step is kept, and the others are taken again on the way
-    back. Forward mode differentiates the steps themselves. ``check`` is as for DiscreteAdjoint.
+    The backward solve has its own error control, and reads the state from the dense output of the forward solve.
+    Forward mode still differentiates the steps themselves. It cannot be combined with ``dense=True``.
 
-    >>> from flatgrad import grad, ode
-    >>> end = lambda u0: ode.solve(lambda t, u, p: -u, u0, (0, 10), adjoint=ode.InterpolatingAdjoint()).u_end
-    >>> f"{grad(end)(0.0):.2e}"
-    '4.54e-05'
+    Args:
+        checkpointing: Whether to store only the start of every 32nd step, and recompute the others in the backward
+            pass. Otherwise the dense output of every step is stored.
+        check: Whether to control the error of the derivative, as for `DiscreteAdjoint`.
+
+    Examples:
+        >>> def end(u0):
+        ...     return fg.ode.solve(lambda t, u, p: -u, u0, (0, 1), adjoint=fg.ode.InterpolatingAdjoint()).u_end
+        >>> round(float(fg.grad(end)(1.0)), 3)
+        0.368
     """
 
     checkpointing: bool = True

@@ -1,4 +1,4 @@
-"""Choosing step sizes. Nothing here has a derivative."""
+"""Step size control. Nothing here has a derivative."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from flatgrad.ode.system import Field
 
 _SAFETY, _SHRINK, _GROW, _LEAST_LOG_ERROR = 0.9, 0.2, 10.0, scalar(np.log(1e-4))
 _TINY = 1e-100
-_FALLBACK = 1e-6  # the first step, where the state gives no scale
-_LEVELS_PER_OCTAVE = 64  # of the probe's error in each doubling, so that its rounding errors leave the steps alone
-_FLOOR = 1e-3  # no component of the probe needs more accuracy than one of this part of the largest
+_FALLBACK = 1e-6  # the first step size, if the state gives no scale
+_LEVELS_PER_OCTAVE = 64  # the probe's error is quantised, so that its rounding cannot change the steps
+_FLOOR = 1e-3  # a component of the probe counts as at least this fraction of the largest
 
-Combine = Callable[[Sequence[Array]], Array]  # from the norms of a step's error estimates to one
+Combine = Callable[[Sequence[Array]], Array]  # merges the norms of a step's error estimates
 
 
 class ControllerState(NamedTuple):
@@ -58,8 +58,8 @@ class Controller:
 
     @ignoring_ties()
     def norm(self, errors: Sequence[Array], old: Array, new: Array, driving: int) -> Array:
-        """The error relative to the tolerance, or NaN if the new state is not finite. The components after the
-        ``driving`` ones are measured apart, so that however many they are they hide nothing."""
+        """The error relative to the tolerance, or NaN if the new state is not finite. The quadrature components, which
+        follow the first ``driving`` ones, get a separate norm, so that their number cannot dilute the error."""
 
         def of(error: Array) -> Array:
             ratio = error / self._scale(np.maximum(np.abs(old), np.abs(new))) + 0 * new
@@ -68,7 +68,7 @@ class Controller:
         return stop_gradient(self.combine(list(map(of, errors))))
 
     def probe_norm(self, errors: Sequence[Array], old: Array, new: Array) -> Array:
-        """The same for the probing tangent. It is 0 if there is none, or if that is not finite, which no step cures."""
+        """``norm`` for the probe. It is 0 if there is no probe, or if the probe is NaN, which no shorter step cures."""
         combine = self.combine
 
         def measure(state: _Measured, probe: _Measured) -> Array:
@@ -82,15 +82,13 @@ class Controller:
         return measure_probe(measure, _Measured(errors, old, new, self.rtol, self.atol))
 
     def after(self, controller_state: ControllerState, h: Array, error: Array) -> ControllerState:
-        """The pace after a step of size ``h``, which was accepted if its error is at most 1."""
+        """The controller's state after a step of size ``h``, which was accepted if ``error`` is at most 1."""
         h, accepted, log_error = stop_gradient(h), error <= 1, np.log(error + _TINY)
         factor = _SAFETY * np.exp(
             (np.where(accepted, 0.4 * controller_state.log_error, 0.0) - 0.7 * log_error) / self.order
         )
         dt = h * np.where(factor > _SHRINK, np.minimum(factor, _GROW), _SHRINK)
-        cut_short = accepted & (
-            h < 0.99 * controller_state.dt
-        )  # by a stop, which says nothing about the steps after it
+        cut_short = accepted & (h < 0.99 * controller_state.dt)  # by a stop, which is no reason to shorten later steps
         dt = np.minimum(np.where(cut_short, np.maximum(dt, controller_state.dt), dt), self.dtmax)
         return ControllerState(
             dt, np.where(accepted, np.maximum(log_error, _LEAST_LOG_ERROR), controller_state.log_error)
@@ -110,7 +108,7 @@ class Controller:
 
 
 class FixedSteps(Controller):
-    """Keeps the first step size. With no error estimate, the norm only tells whether the state is finite."""
+    """Keeps the first step size. There is no error estimate, so ``norm`` only tells whether the state is finite."""
 
     def after(self, controller_state: ControllerState, h: Array, error: Array) -> ControllerState:
         return controller_state

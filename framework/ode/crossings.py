@@ -1,4 +1,4 @@
-"""Events that the state sets off: finding them inside a step, and differentiating their times."""
+"""State-dependent events: locating them inside a step, and differentiating their times."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,24 +20,30 @@ _BISECTIONS = 64
 
 @dataclass(frozen=True)
 class ContinuousCallback:
-    """An event where the real scalar ``condition(t, u, p)`` changes sign: as the solve goes on, only upwards if
-    ``direction`` is 1, only downwards if it is -1, and otherwise either way.
+    """An event that fires where a function of the time and the state changes sign.
 
-    ``affect(t, u, p)`` returns the new state or edits ``u`` in place. With ``terminate`` the solve ends there. The
-    time of the event has derivatives.
+    The condition is sampled at eighths of each step, and its root is found by bisection. The time of the event is
+    differentiated by the implicit function theorem.
 
-    >>> from flatgrad import ode
-    >>> landing = ode.ContinuousCallback(lambda t, u, p: u[0], terminate=True)
-    >>> fall = ode.solve(lambda t, u, p: [u[1], -4.0], [8.0, 0.0], (0, 10), callbacks=[landing])
-    >>> round(float(fall.t_end), 9)
-    2.0
+    Args:
+        condition: ``condition(t, u, p)``, which returns a real scalar.
+        affect: ``affect(t, u, p)``, which returns the new state or edits ``u`` in place. None leaves the state alone.
+        terminate: Whether the solve ends at the event.
+        direction: 1 to fire only where the condition rises through zero as the solve proceeds, -1 only where it falls,
+            and 0 for both.
+
+    Examples:
+        >>> landing = fg.ode.ContinuousCallback(lambda t, u, p: u[0], terminate=True)
+        >>> fall = fg.ode.solve(lambda t, u, p: [u[1], -4.0], [8.0, 0.0], (0, 10), callbacks=[landing])
+        >>> round(float(fall.t_end), 9)
+        2.0
     """
 
     condition: UserFunction
     affect: UserFunction | None = None
     terminate: bool = False
     direction: int = 0
-    fires_at_start: ClassVar[bool] = False  # if the condition is zero there, and then moves in its direction
+    fires_at_start: ClassVar[bool] = False  # whether a zero at t0 fires if the condition leaves it in ``direction``
 
     def __post_init__(self) -> None:
         if not callable(self.condition) or not (self.affect is None or callable(self.affect)):
@@ -55,7 +61,8 @@ class Crossing(NamedTuple):
 
 
 class Bracket(NamedTuple):
-    """Two times and what was read at each. If any has ``fired``, they enclose the first change."""
+    """Two times, and the readings ``before`` and ``after`` at them. If any has ``fired``, the times enclose the first
+    change."""
 
     left: Array
     right: Array
@@ -65,17 +72,18 @@ class Bracket(NamedTuple):
     iterations: Array = ZERO
 
 
-Read = Callable[[Array], Array]  # from a time
-Changed = Callable[[Array, Array], Array]  # from two readings
+Read = Callable[[Array], Array]  # the readings at a time: signs of conditions, or modes of switches
+Changed = Callable[[Array, Array], Array]  # which entries have fired between two readings
 
 
 def blind_fraction(dtype: np.dtype) -> float:
-    """The part of a step after which a condition that was at its root has left the rounding errors behind."""
+    """The fraction of a step after which a condition that starts at its root is clear of rounding error."""
     return float(np.finfo(dtype).eps) ** 0.5
 
 
 def locate(read: Read, changed: Changed, start: Array, step: TimeStep, end: Array, accepted: Array) -> Bracket:
-    """The first change of the readings from ``start`` in an accepted step, to the rounding error of the time."""
+    """Bracket the first change of the readings from ``start`` in an accepted step, by sampling and then bisection, to
+    the rounding error of the time."""
     fractions = asarray(np.array([0, blind_fraction(step.u.dtype), *np.linspace(0, 1, _SAMPLES + 1)[1:]]))
 
     def sample(old: Bracket) -> Bracket:
@@ -107,17 +115,18 @@ def locate(read: Read, changed: Changed, start: Array, step: TimeStep, end: Arra
 
 
 def cut_at(step: TimeStep, found: Bracket, end: Array, u_end: Array) -> tuple[Array, Array]:
-    """The time and state at which the step ends: if anything has fired, just past the root. That time is a constant
-    until ``approach`` gives it its derivative."""
+    """The time and state at which the step ends: just past the root, if anything has fired. That time is a constant
+    until ``approach`` gives it a derivative."""
     crossed = found.fired.any()
     u_cut = step.at(found.right)
-    u_cut = u_cut + np.where(found.right < end, 0, stop_gradient(u_end - u_cut))  # the very state that was read
+    u_cut = u_cut + np.where(found.right < end, 0, stop_gradient(u_end - u_cut))  # exactly the state that was read
     return np.where(crossed, found.right, end), np.where(crossed, u_cut, u_end)
 
 
 @dataclass(frozen=True)
 class CrossingFinder:
-    """The conditions. Each is ignored until its ``ignored_until`` time, so that it does not fire where it restarts."""
+    """The conditions of the ContinuousCallbacks. Each is ignored before its time in ``ignored_until``, so that it does
+    not fire again at the root where the solve restarts."""
 
     conditions: Sequence[Field]
     directions: Array
@@ -149,8 +158,11 @@ class CrossingFinder:
 
 
 def through_switches(condition: Field, switches: Switches, before: Crossing, t: Array, u: Array) -> tuple[Field, Array]:
-    """A condition may jump across zero, at a switch of its own. This gives the function whose root the event then is,
-    and the switches that have changed but have no such function."""
+    """Handle a condition that jumps across zero at one of its own switches.
+
+    Returns the function whose root defines the event, which is then the residual of that switch, and a mask of the
+    switches that have changed but have no residual.
+    """
     old, new = (switches.free(*stop_gradient(point)).modes for point in ((before.t, before.u), (t, u)))
     changed = (old != new) & (old != UNREACHED) & (new != UNREACHED)
     flipped = changed & switches.lockable
@@ -163,17 +175,17 @@ def through_switches(condition: Field, switches: Switches, before: Crossing, t: 
 
 
 def mean_rate(rate: Field, t: Array, u: Array, delay: Array) -> Array:
-    """The slope of a step whose length ``delay`` is zero, or next to it, but has derivatives."""
+    """The mean du/dt over an RK4 step whose length ``delay`` is zero, or nearly, but has derivatives."""
     return RK4().step(System(rate, u.size), t, u, delay, u, TRUE).step.slope
 
 
 def approach(rate: Field, condition: Field, t: Array, u: Array) -> tuple[Array, Array]:
-    """From a point just before a root, the delay until the root and the mean rate on the way. The delay is zero, but
-    moves with the root when the trajectory moves.
+    """The delay from a point just before a root until that root, and the mean du/dt on the way.
 
-    By the implicit function theorem, a change dg of the condition moves the root by -dg / (dg/dt). Each such
-    correction, along a step of length zero, makes one more order of derivative exact, up to that of the step. The
-    step starts before the root, because f may jump there.
+    The value of the delay is zero; its derivatives are those of the root's time. By the implicit function theorem, a
+    change dg of the condition moves the root by -dg / (dg/dt). Each such Newton correction, along a step of length
+    zero, makes one more order of derivative exact, up to the order of the step. The step starts before the root,
+    because f may jump there.
     """
 
     @ignoring_ties()
@@ -191,5 +203,5 @@ def approach(rate: Field, condition: Field, t: Array, u: Array) -> tuple[Array, 
 
 
 def moving_with(point: Array, u: Array) -> Array:
-    """The point, with the derivatives of ``u``, which lies next to it."""
+    """The value of ``point`` with the derivatives of the nearby state ``u``."""
     return point + (u - stop_gradient(u))

@@ -1,4 +1,4 @@
-"""The solution inside one step, and what is kept of it: saved rows, or the steps themselves."""
+"""Dense output: the interpolant of one step, and the two ways to store it, as saved rows or as whole steps."""
 
 from typing import NamedTuple, cast
 
@@ -14,7 +14,7 @@ def scalar(number: float) -> Array:
 
 
 def some(flags: Array) -> Array:
-    """Whether any is true, as the array that the type checker takes every traced value for."""
+    """``flags.any()``, typed as an Array for the type checker."""
     return cast(Array, flags.any())
 
 
@@ -22,9 +22,9 @@ TRUE, FALSE, ZERO = scalar(True), scalar(False), scalar(0)
 
 
 class TimeStep(NamedTuple):
-    """u(t + θh) = u + θh (slope + (1 - θ) Σ_j bends[j] θ^j).
+    """The interpolant of one step: u(t + θh) = u + θh (slope + (1 - θ) Σ_j coefficients[j] θ^j).
 
-    This form meets both ends exactly, and keeps its derivative with respect to the times when h is 0.
+    This form is exact at both ends, and keeps its derivative with respect to the times when h is 0.
     """
 
     t: Array
@@ -55,14 +55,14 @@ class Saved(NamedTuple):
     filled: Array
 
     def extended(self, times: Array, step: TimeStep, end: Array, accepted: Array) -> "Saved":
-        """With the rows whose times an accepted step has reached."""
+        """Write the rows whose save times the step has reached, if it was accepted."""
 
         def write(i: int, rows: Array) -> Array:
             rows[i] = step.at(times[i])
             return rows
 
         filled = np.where(accepted, np.searchsorted(times, end, side="right"), self.filled)
-        if is_known(filled):  # where fori_loop would copy all the rows
+        if is_known(filled):  # in plain Python, because fori_loop would copy all the rows
             for i in range(self.filled, filled):
                 write(i, self.rows)
             return Saved(self.rows, filled)
@@ -72,8 +72,9 @@ class Saved(NamedTuple):
 
 
 class KeptSteps(NamedTuple):
-    """The first ``taken`` accepted steps. ``times`` has a row of t and h for each, ``ends`` says how far each holds,
-    ``vectors`` has u, the slope and the bends, and ``fired`` the ContinuousCallbacks that ended it."""
+    """Buffers that hold the first ``taken`` accepted steps. For each step, ``times`` has t and h, ``ends`` the time up
+    to which it is valid, ``vectors`` u, the slope and the interpolation coefficients, and ``fired`` a flag for each
+    ContinuousCallback that ended it."""
 
     times: Array
     ends: Array
@@ -89,7 +90,7 @@ class KeptSteps(NamedTuple):
         return cls(times, np.full_like(times, np.inf, shape=capacity), vectors, fired, ZERO)
 
     def extended(self, step: TimeStep, end: Array, fired: Array | None, accepted: Array) -> "KeptSteps":
-        """With one more step, if it was accepted. ``taken`` goes on when there is no more room."""
+        """Append the step, if it was accepted. ``taken`` keeps counting past the capacity."""
 
         def write(i: int, pieces: KeptSteps) -> KeptSteps:
             pieces.times[i] = np.stack([step.t, step.h])
@@ -108,7 +109,7 @@ class KeptSteps(NamedTuple):
         return fori_loop(self.taken, written, write, self)._replace(taken=taken)
 
     def at(self, t: Array, is_continuous: bool) -> Array:
-        """The state at one time: before the effect, if there is an event then."""
+        """The state at one time. At the time of an event, it is the state before the effect."""
         ends, place = (seamless(self.ends), seamless(t)) if is_continuous else (self.ends, t)
         i = np.clip(np.searchsorted(ends, place), 0, np.clip(self.taken, 1, len(self.ends)) - 1)
         start, h = self.times[i]

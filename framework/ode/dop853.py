@@ -59,7 +59,8 @@ _DENSE = [
 
 
 def interpolation_weights(slope: np.ndarray, last: int) -> np.ndarray:
-    """The weights of a step's bends. They are published as r_0 + θ (r_1 + (1 - θ) (r_2 + θ (r_3 + ...)))."""
+    """The stage weights of TimeStep's coefficients, from the published form r_0 + θ (r_1 + (1 - θ) (r_2 + θ (r_3 +
+    ...)))."""
     first, final = np.eye(len(C))[[0, last]]
     rows = [first - slope, 2 * slope - first - final, *np.array(_DENSE)]
     weights = np.zeros((len(rows), len(C)))

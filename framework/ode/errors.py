@@ -1,4 +1,4 @@
-"""How a solve fails, and how it warns."""
+"""The status codes of a solve, and its errors and warnings."""
 
 import warnings
 
@@ -10,7 +10,7 @@ from flatgrad.ode.dense import scalar
 
 RUNNING, TOO_MANY_STEPS, UNDERFLOW, NOT_FINITE, ACCUMULATION, ENDLESS = map(scalar, range(6))
 INCONSISTENT, HIGHER_INDEX, SINGULAR, DENSE_FULL = map(scalar, range(6, 10))
-JUMP_DETECTED = scalar(10)  # no failure: the step is taken again, with more switches as events
+JUMP_DETECTED = scalar(10)  # not a failure: the step is retried with more switches as events
 
 _EXPLANATIONS: dict[Array, str] = {
     TOO_MANY_STEPS: "it has taken max_steps steps. If the problem is stiff, use solver=ode.Rodas4(); "
@@ -29,20 +29,27 @@ _EXPLANATIONS: dict[Array, str] = {
     "for those variables lies at a singular point",
     SINGULAR: "the matrix of a step is singular, or nearly so, however short the step. The algebraic equations "
     "probably stop determining their variables here, or the solution blows up",
-    DENSE_FULL: "the dense output has no room for more steps. Give their number, as in dense=20_000; to solve_ivp, "
+    DENSE_FULL: "the dense output is full. Raise its capacity in steps, as in dense=20_000; to solve_ivp, "
     "give t_eval and neither events nor dense_output",
 }
 
 
 class SolveError(ConvergenceError):
-    """A solve stopped short. ``t`` is the time that it reached, and ``member`` its position in each ``vmap``.
+    """A solve failed before the end of its span, or its derivative would miss a jump of f.
 
-    >>> from flatgrad import ode
-    >>> try:
-    ...     ode.solve(lambda t, u, p: u**2, 1.0, (0, 2))
-    ... except ode.SolveError as error:
-    ...     print(round(error.t, 2))
-    1.0
+    It is a `ConvergenceError`.
+
+    Args:
+        message: What went wrong, and a remedy.
+        t: The time that the solve reached. It is also an attribute.
+        member: The index of the failed batch element in each enclosing ``vmap``. It is also an attribute.
+
+    Examples:
+        >>> try:
+        ...     fg.ode.solve(lambda t, u, p: u**2, 1.0, (0, 2))
+        ... except fg.ode.SolveError as error:
+        ...     print(round(error.t, 2))
+        1.0
     """
 
     def __init__(self, message: str, t: float = np.nan, member: Shape = ()) -> None:
@@ -69,7 +76,7 @@ def missed_jump(what: str, cause: str, option: str, line: str, batch_index: Shap
 
 
 class Warner:
-    """Warns about the line of the user's at which it was made, from compiled code too."""
+    """Issues warnings, from compiled code too, that point at the user's line that created it."""
 
     def __init__(self) -> None:
         frame = user_frame()

@@ -1,8 +1,8 @@
 """The continuous adjoint, one forward step at a time.
 
-The pullback of a step solves λ' = -(df/du)ᵀ λ back across it, together with the gradient of all that f closes over,
-and reads the state from the step's dense output. The rest is the engine's reverse mode: the loop keeps or recomputes
-the steps, and effects and event times are differentiated like any other code.
+The pullback of a step solves λ' = -(df/du)ᵀ λ backwards across it, reading the state from the step's dense output, and
+integrates the gradient of everything that f captures. The engine's reverse mode does the rest: the loop stores or
+recomputes the steps, and effects and event times are differentiated like any other code.
 """
 
 import dataclasses
@@ -22,15 +22,15 @@ from flatgrad.ode.layout import from_reals, to_reals
 from flatgrad.ode.stepping import Progress, Stepper
 from flatgrad.ode.system import System
 
-_TIGHTER = 0.1  # of the tolerance, so that the forward solution limits the gradient's accuracy
-_FLOOR = 1e-3  # λ has no natural scale, so its absolute tolerance is this part of rtol times its largest component
+_TIGHTER = 0.1  # times the forward tolerance, so that the forward solve limits the gradient's accuracy
+_FLOOR = 1e-3  # λ has no natural scale, so its atol is this times rtol times its largest component
 
-Report = Callable[[Array, Array], None]  # of a status, and the user's time
+Report = Callable[[Array, Array], None]  # takes a status and the user's time
 _Outcome = tuple[Progress, TimeStep]
 
 
 class _Operands(NamedTuple):
-    """All that the pullback of a step reads or gives a cotangent to."""
+    """Everything that the pullback of a step reads or returns a cotangent for."""
 
     t: Array
     u: Array
@@ -46,7 +46,7 @@ class _Operands(NamedTuple):
 
 
 def iteration(direction: Array, report: Report, stepper: Stepper, now: Progress, stop: Array) -> Progress:
-    """One step, whose pullback solves the adjoint equation. For a DAE that is the adjoint of du/dt."""
+    """One step, whose pullback solves the adjoint equation. For a DAE it is the adjoint of the underlying ODE."""
     if not is_tracing():
         return stepper.try_step(now, stop)[0]
     assert now.saved
@@ -84,7 +84,7 @@ class _Backward:
         return Stepper(system, self.forward.solver, controller, self.own.max_steps, self.own.save_times)
 
     def solve(self, step: TimeStep, after: Progress, g: Progress, accepted: Array) -> Array:
-        """Go back from the end of the step to its start, and add the cotangent of each saved row on the way."""
+        """Integrate from the end of the step back to its start, adding the cotangent of each saved row at its time."""
         assert after.saved and g.saved
         own, n, filled, g_rows = self.own, step.u.size, after.saved.filled, g.saved.rows
         y = np.concatenate([g.u.astype(self.dtype), np.zeros(self.edges[-1] - n, self.dtype)])
@@ -92,7 +92,8 @@ class _Backward:
         def piece(k: int, now: Progress) -> Progress:
             i = filled - 1 - k
             is_row, row = i >= own.filled, np.maximum(i, 0)
-            finite = np.isfinite(now.u).all()  # a NaN cotangent is the loss's fault, and only passes through
+            # A NaN cotangent comes from the loss: propagate it, but report no failure.
+            finite = np.isfinite(now.u).all()
             now = now._replace(stale=TRUE, status=np.where(finite, now.status, NOT_FINITE))
             new = self.stepper(step, now.u).advance(now, -np.where(is_row, own.save_times[row], step.t))
             self.report(np.where(finite, new.status, RUNNING), -own.direction * new.t)
@@ -105,7 +106,8 @@ class _Backward:
         return fori_loop(0, pieces, piece, Progress(-after.t, y, controller_state, np.zeros_like(y))).u
 
     def pull(self, step: TimeStep, after: Progress, g: Progress) -> _Operands:
-        """The cotangents. A time inside a stretch is a constant; moving either end moves the state along f."""
+        """The cotangents of the operands. Step times inside a segment are constants, but moving either end of the
+        segment moves the state along f."""
         assert after.saved and g.saved
         own, active, g_rows = self.own, self.active, g.saved.rows
         accepted = after.arrived | (after.t != own.t)

@@ -1,7 +1,7 @@
-"""Looking for jumps of f at the switches that are not treated as events.
+"""Detects jumps of f at the switches that are not treated as events.
 
-Where such a switch changes its mode within a step, the step is halved until f is straight to within a tolerance. At a
-kink that soon happens. A jump is what remains between two neighbouring points.
+Where such a switch changes its mode within a step, the interval is halved until f is linear on it to within a
+tolerance. At a kink that soon happens. A difference that remains at the resolution of the time is a jump.
 """
 
 from collections.abc import Callable
@@ -14,14 +14,16 @@ from flatgrad.ad import asarray, fori_loop, stop_gradient, while_loop
 from flatgrad.ad.extension import Array, Switches
 from flatgrad.ode.dense import ZERO, scalar, some
 
-Point = Callable[[Array], tuple[Array, Array]]  # from a fraction of a step to the time and the state
-_INNER = 0.382  # off centre, so that equal jumps on its two sides do not cancel
-_NEIGHBOURS = 1000  # roundings on each side of a jump. f changes little over them, unless it is only steep
+Point = Callable[[Array], tuple[Array, Array]]  # maps a fraction of a step to the time and the state
+_INNER = 0.382  # the inner sample is off centre, so that equal jumps on its two sides do not cancel
+# A jump is compared with the change of f over this many rounding errors on each side, to tell it from a steep slope..
+_NEIGHBOURS = 1000
 _MOST_ITERATIONS = 100_000
 
 
 class _Sweep(NamedTuple):
-    """The part of the step from ``left`` on is yet to be cleared. ``size`` is the largest f that was seen."""
+    """The carry of the search. The step is still to be checked from the fraction ``left`` on, next over ``width``.
+    ``size`` is the largest magnitude of f so far."""
 
     left: Array
     width: Array
@@ -32,7 +34,7 @@ class _Sweep(NamedTuple):
 
 @dataclass(frozen=True)
 class JumpDetector:
-    """A jump counts if it exceeds ``rtol`` times f. The ``held`` switches stay in these ``modes``."""
+    """A jump counts if it exceeds ``rtol`` times f. The ``held`` switches stay locked in ``modes``."""
 
     switches: Switches
     modes: Array
@@ -40,13 +42,13 @@ class JumpDetector:
     rtol: Array | float
 
     def missed(self, point: Point, is_due: Array, floor: Array | float = 0.0) -> Array:
-        """The switches at which f jumps by more than ``floor`` along a step. Once one of them depends on the state,
-        every derivative is affected, and the search ends."""
+        """A mask of the switches at which f jumps by more than ``floor`` along a step. The search ends at the first one
+        that depends on the state, since that affects every derivative."""
         unlocked = self.switches.movable & ~self.held
         (t0, u0), (t1, u1) = stop_gradient((point(scalar(0.0)), point(scalar(1.0))))
         eps, nothing = np.finfo(u0.dtype).eps, np.zeros(self.switches.size, bool)
         of_state = np.where(some(u1 != u0), np.max(np.abs(u0)) / np.max(np.abs(u1 - u0)), 0)
-        rounding = np.fmin(eps * (1 + of_state + np.abs(t1) / (t1 - t0)), 1 / _NEIGHBOURS)  # as a part of the step
+        rounding = np.fmin(eps * (1 + of_state + np.abs(t1) / (t1 - t0)), 1 / _NEIGHBOURS)  # as a fraction of the step
 
         def read(fraction: Array) -> tuple[Array, Array]:
             return self.switches.frozen(*point(fraction), self.modes, self.held)[:2]
@@ -67,7 +69,7 @@ class JumpDetector:
             changed = unlocked & ((modes[0] != modes[1]) | (modes[1] != modes[2]))
             is_nonlinear = some(~(np.abs(f[1] - f[0] - _INNER * (f[2] - f[0])) <= _INNER * limit))
             narrow, wide = np.abs(f[2] - f[0]), np.abs(f[4] - f[3])
-            narrow = np.where(np.isnan(narrow), wide, narrow)  # as x / abs(x) is at the very switch
+            narrow = np.where(np.isnan(narrow), wide, narrow)  # x / abs(x) is NaN exactly at the switch
             jumps = is_finest & some(narrow > np.fmax(limit, wide / 4))
             halves = changed.any() & is_nonlinear & ~is_finest
             missed = now.missed | (changed & (jumps | (now.iterations >= _MOST_ITERATIONS)))

@@ -1,4 +1,4 @@
-"""The user's state, an array or a tree of them, as one real vector."""
+"""Converts between the user's state, an array or a tree of arrays, and one real vector."""
 
 import itertools
 import math
@@ -25,7 +25,8 @@ def from_reals(reals: Array, shape: Shape, dtype: np.dtype) -> Array:
 
 
 def _stacked_shape(node: Tree) -> Shape | None:
-    """The shape of what is read as one array: a number, an array, a list of like ones, or a tuple of numbers."""
+    """The shape of a node that counts as one array, or None. Such a node is a number, an array, a list of those with
+    equal shapes, or a tuple of numbers."""
     if not isinstance(node, list | tuple) or type(node) not in (list, tuple):
         return None if tree.kind_of(type(node)) else getattr(node, "shape", ())
     if isinstance(node, tuple) and any(getattr(item, "shape", ()) for item in node):
@@ -108,14 +109,14 @@ class StateLayout:
         self.is_complex = any(part.dtype.kind == "c" for part in self.parts)
 
     def flatten(self, state: Tree, name: str, may_broadcast: bool = False) -> Array:
-        """With ``may_broadcast``, a scalar stands for a whole part, or for all the parts below its place."""
+        """The state as a vector. With ``may_broadcast``, a scalar may stand for a whole array or subtree."""
         leaves = self.structure.match(state, name, lambda node: may_broadcast and _stacked_shape(node) == ())
         named = zip(self.parts, leaves, self.structure.paths(name), strict=True)
         pieces = [part.flatten(leaf, path, may_broadcast) for part, leaf, path in named]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces).astype(self.dtype)
 
     def columns(self, states: Tree, name: str) -> Array:
-        """A matrix, from a state whose parts all have one more axis, last."""
+        """A matrix with one column for each state, from a state whose arrays all have one extra last axis."""
         named = zip(self.parts, self.structure.match(states, name), self.structure.paths(name), strict=True)
         blocks = [part.columns(leaf, path) for part, leaf, path in named]
         if len({block.shape[1] for block in blocks}) > 1:
@@ -130,7 +131,7 @@ class StateLayout:
         return self.structure.unflatten([part.restore(u[..., start:end]) for part, (start, end) in spans])
 
     def owners(self) -> Array:
-        """For each place in the vector, that of its element's real part."""
+        """For each index of the vector, the index of the real part of the same element."""
         places = [
             start + np.arange(part.size) % max(math.prod(part.shape), 1)
             for part, start in zip(self.parts, self.edges, strict=False)

@@ -1,4 +1,4 @@
-"""The Jacobian of f, and solves with the matrices that are made of it."""
+"""The Jacobian of f, dense or sparse, and the linear solves that implicit methods build from it."""
 
 import functools
 from collections.abc import Callable
@@ -11,13 +11,14 @@ from flatgrad.ode.mass import DenseMass, Mass, SparseMass
 
 Field = Callable[[Array, Array], Array]  # (float64 time, real vector) -> real vector
 Solve = Callable[[Array], Array]
-Preprocess = Callable[[Array], Array]  # what a matrix's numbers go through before it is factored
-LARGE = 48  # states from which sparse factors can pay
-_SPARSE = 0.15  # the part of the Jacobian that may be filled for that
+Preprocess = Callable[[Array], Array]  # applied to a matrix's entries before it is factored
+LARGE = 48  # the smallest state for which sparse factors can pay
+_SPARSE = 0.15  # the greatest density of a Jacobian that is treated as sparse
 
 
 class DenseJacobian:
-    """df/dt and J = df/du. If f has more components than u, J is the square part, and ``below`` applies the rest."""
+    """df/dt and J = df/du. If f has more components than u, J is the square top block, and ``below`` multiplies a
+    vector by the remaining rows."""
 
     def __init__(self, f: Field, t: Array, u: Array, mass: Mass | None) -> None:
         self.by_time, matrix = jacobian(f, (0, 1))(t, u)
@@ -27,12 +28,12 @@ class DenseJacobian:
         return self._below @ x
 
     def shifted(self, gamma: float, h: Array) -> Solve:
-        """With M / gamma - h J."""
+        """A solver for the matrix M / gamma - h J."""
         mass = np.eye(len(self._square), dtype=h.dtype) if self._mass is None else self._mass.dense()
         return functools.partial(lu_solve, lu_factor(mass / gamma - h * self._square))
 
     def constrained(self, preprocess: Preprocess = asarray) -> Solve:
-        """With M plus the algebraic part of J, which is regular just where the index is at most 1."""
+        """A solver for M plus the algebraic part of J, which is nonsingular exactly if the index is at most 1."""
         assert self._mass
         return functools.partial(
             lu_solve, lu_factor(preprocess(self._mass.dense() + self._mass.algebraic(self._square)))
@@ -40,7 +41,7 @@ class DenseJacobian:
 
 
 class SparseJacobian:
-    """The same, where J has few entries."""
+    """The interface of DenseJacobian for a sparse J."""
 
     def __init__(self, f: Field, t: Array, u: Array, mass: SparseMass, entries: Entries) -> None:
         self.by_time = jacobian(f)(t, u)
@@ -73,5 +74,5 @@ def linearize(f: Field, t: Array, u: Array, mass: Mass | None, may_be_sparse: bo
 
 
 def _has_pivots(mass: SparseMass, entries: Entries) -> bool:
-    """Whether each equation has its own variable in it, since sparse factors exchange no rows."""
+    """Whether M or J has an entry at each diagonal position, which the sparse LU needs because it does not pivot."""
     return bool(np.isin(mass.unpivoted, entries.rows[entries.rows == entries.columns]).all())

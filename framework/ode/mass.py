@@ -12,8 +12,8 @@ from flatgrad.ode.problem import as_real
 
 @dataclass(frozen=True)
 class SparseMass:
-    """``values`` at distinct places. The algebraic equations are its rows of zeros, which ``empty`` marks with 1.
-    ``unpivoted`` lists the rows that may have a zero on the diagonal."""
+    """A mass matrix in coordinate form, without duplicates. Its zero rows are the algebraic equations, and ``empty`` is
+    1 for them. ``unpivoted`` lists the rows whose diagonal entry may be zero."""
 
     rows: Array
     columns: Array
@@ -48,7 +48,7 @@ class SparseMass:
 
 @dataclass(frozen=True)
 class DenseMass:
-    """``projector`` takes out what no du/dt can give."""
+    """A dense mass matrix. ``projector`` projects onto the orthogonal complement of its range: the algebraic part."""
 
     matrix: Array
     projector: Array
@@ -70,7 +70,7 @@ Mass = SparseMass | DenseMass
 
 
 def as_mass(given: Tree, layout: StateLayout) -> Mass:
-    """From a dense or sparse matrix over the flattened state, or from a diagonal in the form of the state."""
+    """Read ``mass=``: a dense or sparse matrix over the flattened state, or a diagonal in the form of the state."""
     n = layout.size
     is_sparse = hasattr(given, "tocoo")
     if not is_sparse and not _is_matrix(given, layout):

@@ -1,4 +1,4 @@
-"""The user's problem in the one form that the solvers know: a real vector that moves forwards in float64 time."""
+"""Puts the user's problem in the solvers' canonical form: a real state vector, and float64 time that increases."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeGuard, cast
@@ -9,7 +9,7 @@ from flatgrad.ad import asarray, stop_gradient
 from flatgrad.ad.extension import Array, ArrayLike, Tree, as_written, check, is_array, tree, weak
 from flatgrad.ode.layout import StateLayout, unmasked
 
-UserFunction: TypeAlias = Callable[..., Any]  # of a time, the user's form of the state, and their parameters
+UserFunction: TypeAlias = Callable[..., Any]  # takes a time, a state in the user's form, and the parameters
 Span: TypeAlias = Sequence[ArrayLike] | Array
 
 
@@ -49,13 +49,13 @@ def _read_only(leaf: Array) -> Array:
 
 
 def _is_stack(u0: Tree) -> TypeGuard[tuple[Array, ...]]:
-    """A tuple of arrays of one shape could be a tree or the rows of one array."""
+    """Whether ``u0`` is a tuple of arrays of one shape, which could be a tree or the rows of one array."""
     shapes = {getattr(item, "shape", None) for item in u0} if type(u0) is tuple else set()
     return len(shapes) == 1 and all(shapes) and all(map(is_array, cast(tuple[Tree], u0)))
 
 
 class Problem:
-    """Translates between the user's times and states and the solver's. Backwards in time, the solver's is -t."""
+    """Translates between the user's times and states and the solver's. In a backward solve, the solver's time is -t."""
 
     def __init__(self, f: UserFunction, u0: Tree, tspan: Span, p: Tree, caller: str = "ode.solve") -> None:
         self.f, self.p, self.caller = f, p, caller
@@ -75,7 +75,7 @@ class Problem:
         self.t0, self.t1 = self.direction * t0, self.direction * t1
 
     def _gives_a_tuple(self, rows: list[Array], tspan: Span) -> bool:
-        """Whether f treats such a state as a tree."""
+        """Whether f returns a tuple for this state, and so treats it as a tree."""
         try:
             return type(as_written(self.f)(weak(as_scalar(tspan[0], "t0")), np.stack(rows), self.p)) is tuple
         except (TypeError, ValueError, IndexError):
@@ -89,7 +89,8 @@ class Problem:
         return stop_gradient(array.astype(self.u0.dtype))
 
     def snapped(self, times: Array) -> Array:
-        """The user's times as the solver's. One that misses the span only by rounding moves to its nearer end."""
+        """Convert the user's times to the solver's. A time that is outside the span only by rounding moves to its
+        nearer end."""
         own = self.direction * times.astype(np.float64)
         gap = stop_gradient(np.clip(own, self.t0, self.t1) - own)
         near = np.abs(gap) < 4 * max(self.rounding, rounding(times)) * np.abs(own)
@@ -103,7 +104,7 @@ class Problem:
         return as_times(saveat, "saveat")
 
     def save_times(self, asked: Array) -> Array:
-        """The solver's times for the rows. There is at least one."""
+        """The save times in the solver's time, checked. There is always at least one."""
         times = self.snapped(asked)
         span = (self.direction * self.t0, self.direction * self.t1)
         inside = (times >= self.t0) & (times <= self.t1)
@@ -114,7 +115,8 @@ class Problem:
         return asarray(times if times.size else self.t1[None])
 
     def call(self, function: UserFunction, form: str, t: Array, *rest: Tree) -> Tree:
-        """Other libraries order these arguments otherwise, which shows as an obscure error in the user's code."""
+        """Call a function of the user's. Other libraries order its arguments differently, which causes obscure errors,
+        so those get a note with the expected signature ``form``."""
         time = weak(self.direction * t)
         try:
             return as_written(function)(time, *rest)
@@ -136,7 +138,8 @@ class Problem:
         return value.reshape(()).astype(np.float64)[()]
 
     def effect(self, affect: UserFunction, t: Array, u: Array, *values: Tree) -> Array:
-        """The state after ``affect``. It cannot change ``p``, here or compiled: what changes belongs in the state."""
+        """The state after ``affect``. ``p`` is read-only, as it is in compiled code: what changes belongs in the
+        state."""
         state = tree.map(asarray, self.layout.restore(u))
         form = "affect(t, u, p), with a fourth argument if the callback has values"
         result = self.call(affect, form, t, state, tree.map(_read_only, self.p), *values)

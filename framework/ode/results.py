@@ -1,4 +1,4 @@
-"""What a solve gives."""
+"""The results of a solve."""
 
 from typing import Any, NamedTuple
 
@@ -12,10 +12,21 @@ from flatgrad.ode.problem import as_real, rounding
 
 
 class Solution(NamedTuple):
-    """The states ``u``, of shape ``(saves, *state)``, at the float64 times ``t``; a row that was not reached is NaN.
+    """The result of ``ode.solve`` or ``sde.solve``: a named tuple, and so a tree.
 
-    ``t_end`` and ``u_end`` are where the solve ended, after every callback. ``ok`` is false if it failed there.
-    ``stats`` counts the ``"accepted"`` and ``"rejected"`` steps and the ``"events"``.
+    Attributes:
+        t: The saved times, float64 of shape ``(saves,)``.
+        u: The saved states: a tree like ``u0`` whose arrays have the shape ``(saves, ...)``. A row that the solve did
+            not reach is NaN.
+        t_end: The time at which the solve ended.
+        u_end: The state at ``t_end``, after every callback.
+        ok: False if the solve failed at ``t_end``, which only ``throw=False`` allows.
+        stats: A dict with the numbers of ``"accepted"`` and ``"rejected"`` steps and of ``"events"``.
+
+    Examples:
+        >>> solution = fg.ode.solve(lambda t, u, p: -u, [1.0, 2.0], (0, 1), saveat=[0, 0.5, 1])
+        >>> solution.u.shape, float(solution.t_end), bool(solution.ok)
+        ((3, 2), 1.0, True)
     """
 
     t: Array
@@ -30,8 +41,8 @@ class Solution(NamedTuple):
 
 
 class Interpolant(NamedTuple):
-    """The steps, over the solver's times from ``t0`` to ``t1``, which are the user's times ``direction``.
-    ``continuous`` is None if the state may jump between two of them."""
+    """The stored steps of a solve. ``t0``, ``t1`` and ``reached`` are in the solver's time, which is the user's time
+    multiplied by ``direction``. ``continuous`` is None if the state may jump between two steps."""
 
     pieces: KeptSteps
     direction: Array
@@ -42,12 +53,21 @@ class Interpolant(NamedTuple):
 
 
 class DenseSolution(NamedTuple):
-    """A Solution that can be called: ``solution(t)`` is the state at any times in the span, with their axes first.
+    """The result of ``solve(..., dense=True)``: the fields of a `Solution`, and callable at any time in the span.
 
-    >>> from flatgrad import ode
-    >>> solution = ode.solve(lambda t, u, p: -u, 1.0, (0, 2), dense=True)
-    >>> solution([1.5, 0.5]).round(3)
-    array([0.223, 0.607])
+    Attributes:
+        t: The saved times, float64 of shape ``(saves,)``.
+        u: The saved states, with time first.
+        t_end: The time at which the solve ended.
+        u_end: The state at ``t_end``, after every callback.
+        ok: False if the solve failed at ``t_end``.
+        stats: A dict with the numbers of ``"accepted"`` and ``"rejected"`` steps and of ``"events"``.
+        interpolant: The stored steps. Their layout is private.
+
+    Examples:
+        >>> solution = fg.ode.solve(lambda t, u, p: -u, 1.0, (0, 2), dense=True)
+        >>> solution([1.5, 0.5]).round(3)
+        array([0.223, 0.607])
     """
 
     t: Array
@@ -59,6 +79,18 @@ class DenseSolution(NamedTuple):
     interpolant: Interpolant
 
     def __call__(self, t: ArrayLike) -> Any:
+        """Interpolate the solution, with derivatives with respect to ``t`` too.
+
+        Args:
+            t: Times inside the span, of any shape and in any order.
+
+        Returns:
+            A tree like ``u0`` whose arrays have the shape ``(*t.shape, ...)``. A time that the solve did not reach
+            gives NaN.
+
+        Raises:
+            ValueError: If a time is outside the span, or if this is a batch of solutions from ``vmap``.
+        """
         if self.t_end.shape:
             raise ValueError("this is a batch of solutions; call each, as in vmap(lambda one: one(t))(solutions)")
         return StateLayout(self.u_end).restore(_interpolate(self.interpolant, t))

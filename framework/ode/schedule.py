@@ -1,4 +1,4 @@
-"""Events at times that are known beforehand, and the forced stops, in the order in which they happen."""
+"""The stops that are known before a solve starts, preset events and ``tstops``, sorted by time."""
 
 import functools
 import itertools
@@ -15,16 +15,21 @@ from flatgrad.ode.problem import Problem, UserFunction, as_times, rounding
 
 @dataclass(frozen=True, eq=False)
 class PresetTimeCallback:
-    """An event at each of ``times``, of shape ``(events,)``, in any order.
+    """An event at each of some given times.
 
-    ``affect(t, u, p)`` returns the new state or edits ``u`` in place. If ``values`` is given, an array or a dict of
-    arrays with the events on axis 0, it gets ``values[i]`` as a fourth argument. Equal times all fire, in the order
-    given. Times outside the span never do, so infinity pads a batch.
+    Equal times all fire, in the order given. Times outside the span never fire, so infinity can pad a batch. A save at
+    the time of an event records the state before the effect.
 
-    >>> from flatgrad import ode
-    >>> doses = ode.PresetTimeCallback([1.0, 2.0], lambda t, u, p, dose: u + dose, values=[10.0, 5.0])
-    >>> ode.solve(lambda t, u, p: 0 * u, 0.0, (0, 3), saveat=[1, 2, 3], callbacks=[doses]).u
-    array([ 0., 10., 15.])
+    Args:
+        times: The times, of shape ``(events,)``, in any order.
+        affect: ``affect(t, u, p)``, which returns the new state or edits ``u`` in place.
+        values: An array, or a dict of arrays, with the events on axis 0. If it is given, ``affect`` gets the entry for
+            its event as a fourth argument.
+
+    Examples:
+        >>> doses = fg.ode.PresetTimeCallback([1.0, 2.0], lambda t, u, p, dose: u + dose, values=[10.0, 5.0])
+        >>> fg.ode.solve(lambda t, u, p: 0 * u, 0.0, (0, 3), saveat=[1, 2, 3], callbacks=[doses]).u
+        array([ 0., 10., 15.])
     """
 
     times: ArrayLike
@@ -52,7 +57,7 @@ def _columns(values: Tree, count: int) -> Tree:
 
 
 class TimeWindow(NamedTuple):
-    """The times that f may see: on one side of each stop, where it may jump, and inside the span."""
+    """The interval to which the times passed to f are clamped. f may jump at a stop, so it must see only one side."""
 
     earliest: Array
     latest: Array
@@ -62,7 +67,8 @@ class TimeWindow(NamedTuple):
 
 
 class Schedule:
-    """The stops of a solve, by their position in time. Those outside the span come last, at infinity."""
+    """The stops of a solve. A ``position`` indexes them in order of time. Those outside the span come last, at
+    infinity."""
 
     def __init__(self, problem: Problem, callbacks: Sequence[PresetTimeCallback], tstops: ArrayLike) -> None:
         given = [*(as_times(c.times, "times") for c in callbacks), as_times(tstops, "tstops")]

@@ -1,4 +1,4 @@
-"""The loop over events: step to the next one, apply it, and start again."""
+"""The outer loop of a solve: integrate one segment up to the next event, apply the event, and restart."""
 
 import dataclasses
 import functools
@@ -29,20 +29,20 @@ from flatgrad.ode.stepping import Progress, Stepper
 from flatgrad.ode.switching import Flip, JumpMonitor, Locks, Modes, first_modes
 from flatgrad.ode.system import Field, System
 
-_ACCUMULATION_GAP = 1e-6  # events of one callback accumulate if they are this close, relative to the time since t0
-_EVENTS_KEPT = 64  # for the backward pass at one time, where each element of a large state may have one
+_ACCUMULATION_GAP = 1e-6  # two events of one callback accumulate if this close, relative to t - t0
+_EVENTS_KEPT = 64  # the checkpoint interval, in events, if each element of a large state may have its own
 
 
 class EventState(NamedTuple):
-    """All that one stretch between events hands to the next."""
+    """The carry of the loop over segments."""
 
     progress: Progress
     before: Array  # the state before the last effect of a ContinuousCallback
-    fired_at: Array  # per ContinuousCallback, as is ``ignored_until``
+    fired_at: Array  # for each ContinuousCallback, as is ``ignored_until``
     ignored_until: Array
     modes: Modes | None = None
-    position: Array = ZERO  # in the schedule
-    earliest: Array = scalar(-np.inf)  # the least time that f may see
+    position: Array = ZERO  # of the next stop in the schedule
+    earliest: Array = scalar(-np.inf)  # the lower end of the TimeWindow
     events: Array = ZERO
     terminated: Array = FALSE
     finished: Array = FALSE
@@ -57,6 +57,8 @@ def _goes_on(state: EventState) -> Array:
 
 @dataclass(frozen=True)
 class Segments:
+    """The loop over segments, and everything that stays the same between them."""
+
     problem: Problem
     stepper: Stepper
     advance: Callable[[Stepper, Progress, Array], Progress]
@@ -64,13 +66,14 @@ class Segments:
     continuous: Sequence[ContinuousCallback]
     switches: Switches | None = None
     make_error: Callable[..., Exception] | None = (
-        None  # of a derivative that misses a jump. None: nobody looks for those
+        None  # Makes the error for a derivative that misses a jump. None turns jump detection off.
     )
-    recorded: Mapping[int, RecordedField] = field(default_factory=dict)  # conditions, by their position
-    find_again: Callable[[Array, Array], Switches | None] | None = None  # if an effect may change what f reads
+    recorded: Mapping[int, RecordedField] = field(default_factory=dict)  # recorded conditions, by callback index
+    # Finds the switches again, if an effect may change Python state that f reads..
+    find_again: Callable[[Array, Array], Switches | None] | None = None
 
     def run(self, start: Progress) -> tuple[EventState, dict[str, Array]]:
-        """The end, and for each line with a switch whether that was let go."""
+        """The final state, and for each source line with a switch whether that switch was released for chattering."""
         never = np.full(len(self.continuous), -np.inf)
         if self.continuous:
             start = start._replace(crossing=Crossing(np.zeros(len(never), bool), *stop_gradient((start.t, start.u))))
@@ -90,7 +93,7 @@ class Segments:
         return state, {line: some(mask & state.modes.released) for line, mask in places.items() if state.modes}
 
     def _restarted(self, state: EventState, t: Array) -> EventState:
-        """With the modes that the switches have at this time, as if nothing had come before."""
+        """Reset the modes to those that the switches have at time ``t``, and forget their history."""
         switches, system = self.switches, self.stepper.system
         progress = state.progress._replace(flip=None, is_unlocked=None, missed=None)
         if switches is None:
@@ -124,7 +127,7 @@ class Segments:
         return TimeWindow(state.earliest, np.where(pending | (state.earliest > stop), latest, np.inf))
 
     def _window_of_switches(self, state: EventState) -> TimeWindow:
-        """A switch at the very end of the span is never reached, for f may be undefined beyond it."""
+        """The window, shortened so that a switch at the very end of the span never flips: f may be undefined beyond."""
         t0, t1, window = self.problem.t0, self.problem.t1, self._window(state)
         end = np.where(t1 < np.inf, np.maximum(t1 - smallest_step(t1), t0), t1)
         return window._replace(latest=np.minimum(window.latest, end))
@@ -143,14 +146,14 @@ class Segments:
         return JumpMonitor(self.switches, state.modes, window, control, span, self.make_error, self.problem.direction)
 
     def _next_stop(self, state: EventState) -> tuple[Array, Array]:
-        """Its time, and whether it is one of the schedule and not the end of the span."""
+        """The time of the next stop, and whether it comes from the schedule and is not just the end of the span."""
         if not self.schedule:
             return self.problem.t1, FALSE
         time = self.schedule.times[state.position]
         return np.where(time < np.inf, time, self.problem.t1), time < np.inf
 
     def _system(self, state: EventState) -> System:
-        """The equations for the stretch that starts here."""
+        """The equations for the segment that starts at ``state``."""
         system, locks = self.stepper.system, self._locks(state)
         if locks:
             return dataclasses.replace(system, f=locks.field)
@@ -182,7 +185,7 @@ class Segments:
         return state._replace(finished=(progress.is_at_stop & ~pending) | state.terminated)
 
     def _updated(self, state: EventState, due: Array, event: Callable[[EventState], EventState]) -> EventState:
-        """The course after an event, if it is due. What is saved stays out of the branch, which would copy it."""
+        """Apply ``event`` if it is due. The output buffers bypass the branch, which would copy them."""
         progress = state.progress
         light = state._replace(progress=progress._replace(saved=None, pieces=None))
         new = cond(due, event, lambda same: same, light)
@@ -195,7 +198,7 @@ class Segments:
         return state._replace(progress=progress._replace(status=RUNNING), modes=modes)
 
     def _consistent(self, state: EventState) -> EventState:
-        """The course with its algebraic variables moved to where the equations now put them."""
+        """Solve again for the algebraic variables of a DAE."""
         progress, control = state.progress, self.stepper.controller
         if self.stepper.system.mass is None:
             return state
@@ -209,7 +212,7 @@ class Segments:
         return self._with_modes_following(state.moved(t, u)._replace(modes=modes))
 
     def _with_modes_following(self, state: EventState) -> EventState:
-        """Made consistent. The algebraic variables jump in that, and so may the switches that read them."""
+        """Make the state consistent. The algebraic variables jump then, so update the modes that depend on them."""
         new, locks = self._consistent(state), self._locks(state)
         if locks is None or new is state:
             return new
@@ -226,6 +229,7 @@ class Segments:
         return self._after_effect(state, self.schedule.apply(position, t, state.progress.u))
 
     def _cross(self, state: EventState) -> EventState:
+        """Apply the ContinuousCallbacks that have fired."""
         progress = state.progress
         assert progress.crossing
         t, u, (fired, t_before, u_before) = progress.t, progress.u, progress.crossing
@@ -260,7 +264,8 @@ class Segments:
         return self._after_effect(state, u)
 
     def _flip(self, state: EventState) -> EventState:
-        """Go on to the switch under the old modes, and back to the present time under the new ones."""
+        """Change the modes at a switch. A step of zero length to the switch in the old modes, and one back in the new
+        modes, give the state the derivative that comes from the time of the switch."""
         progress, locks, old = state.progress, self._locks(state), self._system(state)
         assert progress.flip and locks
         t, u, flip = progress.t, progress.u, progress.flip
@@ -282,7 +287,10 @@ class Segments:
 
 
 def _sharpened(jump: Array, old: Array, new: Array) -> Array:
-    """The jump of f, with the value ``new`` taken at the same point as ``old`` where it exists there. Its rounding
-    errors go too. A flip that grazes would magnify either, and where f is continuous there must be none."""
+    """The ``jump`` of f, with its value recomputed as ``old - new``, both at one point, wherever ``new`` is finite.
+
+    A difference at the level of rounding becomes zero. A grazing crossing would magnify either error, and a continuous
+    f must give no jump at all.
+    """
     exact = np.where(np.abs(old - new) <= 16 * np.finfo(old.dtype).eps * np.abs(old), 0, old - new)
     return np.where(np.isfinite(new), jump - stop_gradient(jump) + stop_gradient(exact), jump)

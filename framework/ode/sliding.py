@@ -1,7 +1,7 @@
-"""Sliding modes, as Filippov defines them.
+"""Filippov sliding modes.
 
-Where f points at a switch from both sides, the solution stays on its surface, and follows the one mixture of the two
-sides that is tangent to it. It leaves as soon as one side points away. One surface is followed at a time.
+Where f points at a switching surface from both sides, the solution stays on it, and follows the convex combination of
+the two sides that is tangent to it. It leaves as soon as one side points away. One surface is followed at a time.
 """
 
 from collections.abc import Callable
@@ -13,12 +13,13 @@ from flatgrad.ad import cond, grad, stop_gradient
 from flatgrad.ad.extension import Array, Reading, Switches
 from flatgrad.ode.dense import FALSE, ZERO, scalar, some
 
-Read = Callable[[Array, Array, Array], Reading]  # from a time, a state and the modes
-_NEAR = 1e-6  # a switch is on the surface if it would be reached within this part of the time since t0
+Read = Callable[[Array, Array, Array], Reading]  # takes a time, a state and the modes
+_NEAR = 1e-6  # a switch is on the surface if it would be reached within this fraction of t - t0
 
 
 class Sides(NamedTuple):
-    """f in the present modes and in the other ones, and how fast each moves the state towards the other's side."""
+    """f on the current side of a surface and on the other side. ``push`` and ``other_push`` are the rates at which each
+    moves the state towards the opposite side."""
 
     f: Array
     other_f: Array
@@ -31,16 +32,18 @@ class Sides(NamedTuple):
 
     @property
     def grip(self) -> Array:
-        """It is smooth, and vanishes where the solution leaves the surface."""
+        """The residual of a slide: a smooth function that vanishes where the solution leaves the surface."""
         return self.push * self.other_push
 
     def blend(self) -> Array:
+        """Filippov's vector field."""
         return self.f + (self.push / (self.push + self.other_push)).astype(self.f.dtype) * (self.other_f - self.f)
 
 
 class Slide(NamedTuple):
-    """The switches on the ``surface`` that the solution is on or has last left, and their modes on its ``other`` side.
-    The residual at ``first``, times ``sign``, grows towards that side."""
+    """The sliding state. ``surface`` masks the switches of the surface that the solution is on or has last left, and
+    ``other`` has their modes on its other side. The residual of switch ``first``, times ``sign``, grows towards that
+    side."""
 
     surface: Array
     other: Array
@@ -59,15 +62,15 @@ class Slide(NamedTuple):
         return Sides(own, other, self.sign * (by_time + by_state @ own), -self.sign * (by_time + by_state @ other))
 
     def requested(self, found: Array, values: Array, sides: Sides) -> Array:
-        """The modes that are called for. The state drifts from the surface by the error of the steps, so its side
-        means nothing while it slides, nor while it moves away from there."""
+        """The modes to take, given those ``found`` from the operands. The state drifts off the surface by the local
+        error, so its side is ignored while it slides and while it moves away from the surface."""
         stays = np.where(self.is_on, sides.holds, (found == self.other) & (sides.push <= 0))
         return np.where(self.surface, np.where(stays, values, np.where(self.is_on, self.other, found)), found)
 
     def settled(
         self, read: Read, values: Array, before: Reading, t: Array, u: Array, must_leave: Array
     ) -> tuple[Array, "Slide"]:
-        """The modes and the slide after an event. It may have moved the surface or the state, or ended the grip."""
+        """The modes and the slide after an event, which may have moved the surface or the state, or ended the slide."""
 
         def anew() -> tuple[Array, Slide]:
             now, sides = read(t, u, values), self.sides(read, values, t, u)
@@ -83,7 +86,7 @@ class Slide(NamedTuple):
     def after_flip(
         self, read: Read, old: Array, new: Array, flips: Array, t: Array, u: Array, elapsed: Array
     ) -> "Slide":
-        """A slide begins if the new modes push the state back, and all the switches that have changed are here."""
+        """Begin a slide if the new modes push the state back, and all the switches that changed are on this surface."""
         found = Slide(old != new, old, cast(Array, np.argmax(flips)))
         sides = found.sides(read, new, t, u)
         distances = np.abs(read(t, u, old).residuals) + np.abs(read(t, u, new).residuals)
@@ -95,8 +98,8 @@ class Slide(NamedTuple):
 
 
 def on_one_side(switches: Switches, values: Array, t: Array, u: Array) -> Array:
-    """The modes to start with. A state may rest exactly on a surface, as where ``sign`` is 0. If both sides push it
-    there, it starts on one of them and so begins to slide, for a perturbation of it would too."""
+    """The initial modes. A state may start exactly on a surface, as where ``sign`` is 0. If both sides push towards the
+    surface, it is put on one side and so begins to slide, as any perturbation of it would."""
     limits = np.finfo(u.dtype)
     nudge = (16 * limits.eps * np.abs(u) + np.sqrt(limits.tiny)) * np.linspace(1, 2, u.size, dtype=u.dtype)
     above, below = (stop_gradient(switches.free(t, u + sign * nudge)) for sign in (1, -1))

@@ -44,9 +44,9 @@ from flatgrad.ode.system import Field, System
 Callback = PresetTimeCallback | ContinuousCallback
 Adjoint = DiscreteAdjoint | InterpolatingAdjoint
 _RTOL, _ATOL = 1e-3, 1e-6
-_MAX_CAPACITY, _MIN_CAPACITY, _DENSE_NUMBERS = 4096, 256, 2**22  # the default room of a dense output
+_MAX_CAPACITY, _MIN_CAPACITY, _DENSE_NUMBERS = 4096, 256, 2**22  # for the default capacity of a dense output
 _NO_EVENT = (
-    "It cannot be an event: the solution slides along it, in a way that is not followed, or it lies in a custom rule, "
+    "It cannot be an event: the solution slides along it in a way that is not supported, or it lies in a custom rule, "
     "a solver or a loop of unknown length"
 )
 _CHATTERS = (
@@ -56,7 +56,8 @@ _CHATTERS = (
 
 
 class _Outcome(NamedTuple):
-    """All that is read of a finished solve. ``released`` says of each line whether a switch there has chattered."""
+    """What ``solve`` needs from a finished integration. ``released`` says for each source line whether a switch there
+    has chattered."""
 
     rows: Array
     u: Array
@@ -109,18 +110,45 @@ def solve(
     dense: bool | int = False,
     mass: Tree = None,
 ) -> Solution | DenseSolution:
-    """Solve du/dt = ``f(t, u, p)`` from ``u0``, an array or any tree of arrays, over ``tspan = (t0, t1)``.
+    """Solve the initial value problem du/dt = ``f(t, u, p)``, or M du/dt = ``f(t, u, p)`` with a mass matrix.
 
-    ``saveat`` lists the times to save, in the direction of the solve; by default only the end is saved. Each step's
-    error is held below ``atol + rtol * abs(u)``. ``dt0`` is the size of the first step and ``dtmax`` the largest.
-    Steps end at ``tstops``, where ``f`` may jump. A failure raises SolveError, or with ``throw=False`` clears ``ok``.
-    With ``dense`` the solution can be called at any time; an integer gives the room for its steps. With ``mass`` the
-    equations are M du/dt = f, for a constant matrix that may be singular, or a diagonal in the form of the state.
-    Derivatives reach ``u0``, ``p``, every time, and whatever ``f`` and the callbacks close over.
+    It works under ``jit``, ``vmap`` and both modes of differentiation. Derivatives reach ``u0``, ``p``, every time, and
+    whatever ``f`` and the callbacks close over. Jumps in ``f`` are found in its graph and treated as events.
 
-    >>> solve(lambda t, u, rate: -rate * u, [1.0, 2.0], (0, 1), 0.5, saveat=[0.5, 1]).u.round(4)
-    array([[0.7788, 1.5576],
-           [0.6065, 1.2131]])
+    Args:
+        f: The right-hand side ``f(t, u, p)``, which returns a tree like ``u``.
+        u0: The initial state: an array or any tree of arrays, real or complex.
+        tspan: The pair ``(t0, t1)``. Time may run backwards, and ``t1`` may be infinite if a callback terminates.
+        p: Any object, which is passed on to ``f`` and the callbacks.
+        solver: ``Tsit5()``, ``Dop853()``, ``RK4()`` or, for stiff problems, ``Rodas4()``.
+        saveat: The times to save, of shape ``(saves,)``, sorted in the direction of the solve. By default only the end
+            is saved.
+        rtol: The relative tolerance, a scalar or a tree like ``u0``. In each step, the root mean square of ``error /
+            (atol + rtol * abs(u))`` is at most 1.
+        atol: The absolute tolerance, in the same forms.
+        dt0: The size of the first step, which by default is estimated. For ``RK4`` it is the size of every step.
+        dtmax: The largest step size. Like ``dt0`` it is positive, whichever way time runs.
+        tstops: Times at which a step must end. ``f`` may jump there.
+        max_steps: The limit on accepted and rejected steps together.
+        callbacks: A `PresetTimeCallback`, a `ContinuousCallback`, or a list of them.
+        adjoint: How gradients are computed: a `DiscreteAdjoint` or an `InterpolatingAdjoint`.
+        throw: Whether a failure raises an error. Otherwise it makes the result's ``ok`` false.
+        dense: Whether the result can be called at any time. An integer gives the capacity in steps; True reserves
+            4,096, or for a large state as few as 256.
+        mass: The constant matrix M, for ``Rodas4``. It is a dense or sparse matrix over the flattened state, or a
+            diagonal in the form of ``u0``. A singular M makes a DAE, whose index must be 1.
+
+    Returns:
+        A `Solution`, or with ``dense`` a `DenseSolution`.
+
+    Raises:
+        SolveError: If the solve fails and ``throw`` is true, or if a derivative would miss a jump of ``f``.
+        TraceError: If the solve is differentiated with ``adjoint.check``, but its functions cannot be recorded.
+
+    Examples:
+        >>> fg.ode.solve(lambda t, u, rate: -rate * u, [1.0, 2.0], (0, 1), 0.5, saveat=[0.5, 1]).u.round(4)
+        array([[0.7788, 1.5576],
+               [0.6065, 1.2131]])
     """
     presets, continuous = _split_callbacks(callbacks)
     _require_compatible(solver, adjoint, dense, mass)
@@ -144,7 +172,7 @@ def solve(
         has_effects = bool(presets) or any(callback.affect for callback in continuous)
         if is_checked:
             segments = _checking(segments, adjoint)
-        elif has_effects and not is_tracing():  # an effect may change what f reads from Python
+        elif has_effects and not is_tracing():  # an effect may change Python state that f reads
             segments = dataclasses.replace(segments, find_again=functools.partial(_plain_switches, problem))
         capacity = _dense_capacity(dense, solver, problem.u0.size)
 
@@ -230,8 +258,8 @@ def _refuse(line: str, consequence: str, reason: str) -> NoReturn:
 def _checkable(
     problem: Problem, field: RecordedField | Exception, solver: Solver, adjoint: Adjoint, is_dense: bool
 ) -> tuple[Field, Adjoint]:
-    """f and the adjoint, such that the accuracy of a derivative is under control. Where a rule in f lets no probe
-    through, only the interpolating adjoint sees to that."""
+    """The right-hand side and the adjoint to use, so that the error of a derivative is controlled. If a custom rule in
+    f has no forward mode, the probe cannot run, and only the interpolating adjoint controls that error."""
     if not isinstance(field, RecordedField):
         refuse = functools.partial(_refuse, user_line(), "their jumps cannot be found", str(field))
         return without_decisions(problem.field, refuse), adjoint
@@ -240,6 +268,7 @@ def _checkable(
 
 
 def _checking(segments: Segments, adjoint: Adjoint) -> Segments:
+    """The segments with jump detection turned on, in f and in the conditions of the callbacks."""
     problem = segments.problem
 
     def make_error(line: str, batch_index: Shape, t: float) -> Exception:

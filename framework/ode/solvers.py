@@ -22,7 +22,8 @@ def _lower_triangle(*rows: Sequence[float]) -> np.ndarray:
 
 
 def _interpolation_weights(weights: np.ndarray, *polynomials: Sequence[float]) -> np.ndarray:
-    """The weights of a step's bends, from u(t + θh) = u + h Σ r_i(θ) k_i with each r_i's coefficients of θ, θ², ..."""
+    """The stage weights of TimeStep's coefficients, from the form u(t + θh) = u + h Σ r_i(θ) k_i. Each polynomial lists
+    the coefficients of θ, θ², ... in one r_i."""
     return np.cumsum(polynomials, axis=1).T[:-1] - weights
 
 
@@ -36,18 +37,19 @@ class Proposal(NamedTuple):
 
 @dataclass(frozen=True)
 class Solver:
-    """Stage i is taken at t + c_i h and u + h Σ_j a_ij k_j. The other tables weigh the stages."""
+    """A Butcher tableau. Stage i is evaluated at t + c_i h and u + h Σ_j a_ij k_j. ``slope``, ``interpolation`` and
+    ``error`` are the stage weights of the mean slope, the interpolation coefficients and the error estimates."""
 
     order: ClassVar[int]
     c: ClassVar[np.ndarray]
     a: ClassVar[np.ndarray]
     slope: ClassVar[np.ndarray]
     interpolation: ClassVar[np.ndarray]
-    error: ClassVar[np.ndarray | None] = None  # a row for each estimate. None: the steps have a fixed size
+    error: ClassVar[np.ndarray | None] = None  # a row for each estimate; None for a fixed-step method
     last: ClassVar[int] = -1  # the stage at the end of the step
 
     def step(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
-        """Unless it is ``stale``, ``first`` comes from the step before."""
+        """Propose a step of size ``h``. ``first`` is its first stage, left by the previous step, unless ``stale``."""
         raise NotImplementedError
 
     @staticmethod
@@ -70,7 +72,7 @@ class Solver:
 
 
 class RungeKutta(Solver):
-    """An explicit method that has f at the end of the step as a stage, which is then the first of the next step."""
+    """An explicit first-same-as-last method: f at the end of a step is also the first stage of the next."""
 
     def step(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
         def stage(i: int, k: Array) -> Array:
@@ -85,7 +87,7 @@ class RungeKutta(Solver):
         return self._proposal(t, u, h, fori_loop(0, len(self.c), stage, k))
 
     def _unrolled(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
-        """A copy of f for each stage keeps them all in registers, and skips the zeros of the tables."""
+        """``step`` with the stage loop unrolled, which keeps the stages in registers and skips zero weights."""
         n, length = system.driving, h.astype(u.dtype)
         k = [cond(stale, lambda: system.detach_probe(system.f(t, u[:n])), lambda: first)]
 
@@ -101,10 +103,14 @@ class RungeKutta(Solver):
 
 
 class Tsit5(RungeKutta):
-    """Tsitouras's explicit pair of orders 5 and 4 (2011), with dense output of order 4. It is the default.
+    """Tsitouras's explicit Runge-Kutta pair of orders 5 and 4 (2011), with dense output of order 4.
 
-    >>> Tsit5().order
-    5
+    It is the default solver, and suits problems that are not stiff.
+
+    Examples:
+        >>> solution = fg.ode.solve(lambda t, u, p: -u, 1.0, (0, 1), solver=fg.ode.Tsit5())
+        >>> round(float(solution.u_end), 3)
+        0.368
     """
 
     order = 5
@@ -135,12 +141,15 @@ class Tsit5(RungeKutta):
 
 
 class Dop853(RungeKutta):
-    """Dormand and Prince's explicit method of order 8, with dense output of order 7, for tight tolerances.
+    """Dormand and Prince's explicit Runge-Kutta method of order 8, with dense output of order 7.
 
-    >>> from flatgrad import ode
-    >>> end = ode.solve(lambda t, u, p: u, 1.0, (0, 1), solver=ode.Dop853(), rtol=1e-13, atol=0).u_end
-    >>> round(float(end), 12)
-    2.718281828459
+    It suits problems that are not stiff, at tolerances from about 1e-8 down. See Hairer, Nørsett and Wanner, "Solving
+    Ordinary Differential Equations I" (1993).
+
+    Examples:
+        >>> solution = fg.ode.solve(lambda t, u, p: u, 1.0, (0, 1), solver=fg.ode.Dop853(), rtol=1e-13, atol=0)
+        >>> round(float(solution.u_end), 12)
+        2.718281828459
     """
 
     order, last = 8, 12
@@ -158,11 +167,13 @@ class Dop853(RungeKutta):
 
 
 class RK4(RungeKutta):
-    """The classical method of order 4, with steps of the fixed size ``dt0`` and cubic Hermite dense output.
+    """The classical Runge-Kutta method of order 4, with fixed steps and cubic Hermite dense output.
 
-    >>> from flatgrad import ode
-    >>> int(ode.solve(lambda t, u, p: -u, 1.0, (0, 1), solver=ode.RK4(), dt0=0.1).stats["accepted"])
-    10
+    ``dt0`` gives the step size. There is no error control, so it refuses ``rtol`` and ``atol``.
+
+    Examples:
+        >>> int(fg.ode.solve(lambda t, u, p: -u, 1.0, (0, 1), solver=fg.ode.RK4(), dt0=0.1).stats["accepted"])
+        10
     """
 
     order = 4
@@ -178,8 +189,8 @@ class RK4(RungeKutta):
 class Rosenbrock(Solver):
     """A linearly implicit method: (M/γ - h df/du) k_i = f_i + h d_i df/dt + M Σ_j coupling_ij k_j.
 
-    A very stiff component is exact at the end of a step however long, and its dense output is not. So the defect of
-    that output, put through the same solve, is a second estimate of the error.
+    A very stiff component is accurate at the end of a step of any length, but its dense output is not. So the defect of
+    the dense output, filtered through the same linear solve, is a second error estimate.
     """
 
     gamma: ClassVar[float]
@@ -209,15 +220,19 @@ class Rosenbrock(Solver):
 
 
 class Rodas4(Rosenbrock):
-    """Hairer and Wanner's Rosenbrock method of order 4, for stiff problems.
+    """Hairer and Wanner's Rosenbrock method of order 4, for stiff problems and DAEs of index 1.
 
-    Each step differentiates ``f`` for its Jacobian, and factors one matrix. In a large system it finds the
-    Jacobian's pattern and uses sparse factors, unless ``sparse`` is false.
+    Each step differentiates ``f`` for its Jacobian, and factors one matrix. The dense output has order 3. See "Solving
+    Ordinary Differential Equations II" (1996).
 
-    >>> from flatgrad import ode
-    >>> stiff = ode.solve(lambda t, u, p: 1e6 * (np.cos(t) - u), 1.0, (0, 1), solver=ode.Rodas4())
-    >>> round(float(stiff.u_end), 3), bool(stiff.stats["accepted"] < 50)
-    (0.54, True)
+    Args:
+        sparse: Whether to find the Jacobian's sparsity pattern in a system of 48 or more states, and use sparse factors
+            if it has few entries.
+
+    Examples:
+        >>> stiff = fg.ode.solve(lambda t, u, p: 1e6 * (np.cos(t) - u), 1.0, (0, 1), solver=fg.ode.Rodas4())
+        >>> round(float(stiff.u_end), 3), bool(stiff.stats["accepted"] < 50)
+        (0.54, True)
     """
 
     order, gamma = 4, 0.25

@@ -1,4 +1,4 @@
-"""The loop of steps that takes a state to the next stop."""
+"""The inner loop of a solve: adaptive steps up to the next stop or event."""
 
 import dataclasses
 import functools
@@ -18,13 +18,13 @@ from flatgrad.ode.solvers import Proposal, Solver
 from flatgrad.ode.switching import Flip, JumpMonitor, Locks
 from flatgrad.ode.system import System
 
-_OVERSHOOT = 1 + 1e-9  # a step that misses a stop by rounding goes all the way
+_OVERSHOOT = 1 + 1e-9  # a step that would miss a stop only by rounding is extended to it
 _END_OF_TIME = 1e300  # beyond it, the next step could overflow
-_INSTANT = 1e3  # a step of up to this many smallest ones has next to no length
+_INSTANT = 1e3  # a step of at most this many times the smallest one counts as having zero length
 
 
 class Progress(NamedTuple):
-    """All that one step hands to the next. The last six parts are None in a solve that has no use for them."""
+    """The carry of the loop over steps. The last six fields are None in a solve that does not need them."""
 
     t: Array
     u: Array
@@ -39,8 +39,8 @@ class Progress(NamedTuple):
     pieces: KeptSteps | None = None
     crossing: Crossing | None = None
     flip: Flip | None = None
-    is_unlocked: Array | None = None  # whether the next step is taken without the locks
-    missed: Array | None = None  # the switches at which f has jumped in the last step without an event
+    is_unlocked: Array | None = None  # whether the next step runs with the switches unlocked
+    missed: Array | None = None  # the switches at which f jumped in the last step without an event
 
     @property
     def has_crossed(self) -> Array:
@@ -60,7 +60,7 @@ Iteration = Callable[["Stepper", Progress, Array], Progress]
 
 @dataclass(frozen=True)
 class Stepper:
-    """What stays the same from step to step."""
+    """The loop over steps, and everything that stays the same between them."""
 
     system: System
     solver: Solver
@@ -70,12 +70,12 @@ class Stepper:
     finder: CrossingFinder | None = None
     locks: Locks | None = None
     monitor: JumpMonitor | None = None
-    has_fixed_times: bool = False  # whether no stop or save has a derivative
+    has_fixed_times: bool = False  # true if no stop or save time can have a derivative
 
     def advance(
         self, start: Progress, stop: Array, iteration: Iteration | None = None, policy: Policy | None = None
     ) -> Progress:
-        """Step to ``stop``, an event or a failure. Even a stretch of no length gets one step, which carries the
+        """Step until ``stop``, an event or a failure. Even a segment of zero length takes one step, which carries the
         derivative with respect to its two ends."""
         return while_loop(
             lambda now: ~now.arrived & (now.status == RUNNING),
@@ -102,7 +102,7 @@ class Stepper:
         return dataclasses.replace(self.system, f=functools.partial(self.locks.field, is_unlocked=now.is_unlocked))
 
     def try_step(self, now: Progress, stop: Array) -> tuple[Progress, TimeStep]:
-        """One step, which changes only the pace and the counts if it is rejected."""
+        """Attempt one step. A rejected step leaves the time, the state and the output unchanged."""
         dt = np.maximum(now.controller_state.dt, smallest_step(now.t))
         last = stop - now.t <= dt * _OVERSHOOT
         end = np.where(last, stop, stop_gradient(now.t) + dt)
@@ -156,7 +156,7 @@ class Stepper:
             return self.solver.step(system, now.t, now.u, h, now.first, now.stale)
 
         def instant() -> Proposal:
-            """The matrix of a step of no length is M, which may be singular."""
+            """A DAE's step of zero length. The usual step would factor M alone, which may be singular."""
             zeros = np.zeros_like(now.u)
             slope = zeros if self.has_fixed_times else mean_rate(system.rate, now.t, now.u, h)
             return Proposal(

@@ -1,8 +1,8 @@
-"""The switches in f, as events.
+"""Treats the switches in f (see ad/extension/kinds.py) as events.
 
-Between two of them f runs with its switches locked, so every step sees a smooth function. A step is cut where a
-switch calls for another mode. The state does not jump there, but its derivative does: a trajectory that reaches the
-switch later has followed the old f for longer.
+Within a segment f runs with its switches locked, so every step sees a smooth function. A step is cut where the operands
+of a switch give another mode, and the switch then *flips*. The state does not jump there, but its derivative does: a
+trajectory that reaches the switch later has followed the old f for longer.
 """
 
 from collections.abc import Callable
@@ -20,17 +20,17 @@ from flatgrad.ode.jump_detection import JumpDetector
 from flatgrad.ode.schedule import TimeWindow
 from flatgrad.ode.sliding import Sides, Slide, on_one_side
 
-_NODES = (1 - np.cos(np.pi * np.arange(5) / 4)) / 2  # Chebyshev's, and the weights that give the coefficient of T_4
+_NODES = (1 - np.cos(np.pi * np.arange(5) / 4)) / 2  # Chebyshev nodes; _WEIGHTS gives the coefficient of T_4
 _WEIGHTS = np.array([1, -2, 2, -2, 1]) / 8
-_RESOLVED = 0.003  # the part of a residual that this coefficient may be; about 2 radians of a sine
-_CHATTER_GAP = 1e-6  # flips of one switch chatter if they are this close, relative to the time since t0
-_MOST_CHATTER, _DORMANT, _UNLOCKED = 6, 7, 8  # the last two stand in for the count
+_RESOLVED = 0.003  # the limit on that coefficient, relative to the residual; about 2 radians of a sine
+_CHATTER_GAP = 1e-6  # two flips of one switch are chatter if this close, relative to t - t0
+_MOST_CHATTER, _DORMANT, _UNLOCKED = 6, 7, 8  # the last two are states, stored in place of the count
 _SAME_SURFACE = 1e-4
 
 
 class Modes(NamedTuple):
-    """For each switch: its mode, when it last flipped, and how many times in a row it did so at once. ``slide`` is
-    None in a solve that follows no sliding mode."""
+    """For each switch: its mode, the time of its last flip, and its number of consecutive chattering flips. ``slide``
+    is None in a solve that does not follow sliding modes."""
 
     values: Array
     flipped_at: Array
@@ -39,21 +39,22 @@ class Modes(NamedTuple):
 
     @property
     def active(self) -> Array:
-        """A switch that chatters is let go for the rest of the solve."""
+        """The switches that are locked and treated as events."""
         return self.chatter < _MOST_CHATTER
 
     @property
     def released(self) -> Array:
+        """The switches that have chattered, and are left to step control for the rest of the solve."""
         return self.chatter == _MOST_CHATTER
 
     @property
     def dormant(self) -> Array:
-        """These are left to step control until f is seen to jump at one of them."""
+        """The switches that are left to step control until a jump of f is detected at one of them."""
         return self.chatter == _DORMANT
 
 
 class Flip(NamedTuple):
-    """The modes that were called for where a step was cut, and the last point before that."""
+    """The modes that the operands give where a step was cut, and the last point before the cut."""
 
     is_due: Array
     requested: Array
@@ -71,8 +72,8 @@ def first_modes(switches: Switches, t: Array, u: Array, may_slide: bool) -> Mode
 
 @dataclass(frozen=True)
 class JumpMonitor:
-    """The switches that are not events, during one stretch. A jump counts if it could change the state by a tenth of
-    the tolerance over the ``span``."""
+    """Checks each step of one segment for jumps at the switches that are not events. A jump counts if it could change
+    the state by a tenth of the tolerance over the ``span``."""
 
     switches: Switches
     modes: Modes
@@ -83,7 +84,8 @@ class JumpMonitor:
     direction: Array
 
     def inspect(self, step: TimeStep, end: Array, accepted: Array) -> tuple[Array, Array | None]:
-        """The switches at which a jump is missed for good, and whether there is one at a switch that is asleep."""
+        """A mask of the switches with a jump that cannot become an event, and whether the step must be retried because
+        a dormant switch has jumped."""
         switches, control = self.switches, self.controller
         step, end, span = stop_gradient((step, end, self.span))
 
@@ -105,14 +107,15 @@ class JumpMonitor:
 
 @dataclass(frozen=True)
 class Locks:
-    """The switches during one stretch."""
+    """The locked switches during one segment."""
 
     switches: Switches
     modes: Modes
     window: TimeWindow
 
     def field(self, t: Array, u: Array, is_unlocked: Array = FALSE) -> Array:
-        """f. A locked branch may be undefined past its jump, as a square root is; steps there are taken loose."""
+        """f with the locks. A locked branch may be undefined past its switch, as a square root is, so a step that meets
+        NaN is retried with ``is_unlocked``."""
         f = self.switches(self.window.confine(t), u, self.modes.values, self.modes.active & ~is_unlocked)
         if (slide := self.modes.slide) is None:
             return f
@@ -127,26 +130,28 @@ class Locks:
         return self.modes.slide.sides(self._read, self.modes.values, t, u, f)
 
     def residuals(self, t: Array, u: Array) -> Array:
-        """While the solution slides, that of its surface vanishes where it leaves."""
+        """The residual of each switch. During a slide, that of the surface vanishes where the solution leaves it."""
         found = self._read(t, u).residuals
         if (slide := self.modes.slide) is None:
             return found
         return cond(slide.is_on, lambda: np.where(slide.surface, self._sides(t, u).grip, found), lambda: found)
 
     def requested(self, t: Array, u: Array) -> Array:
+        """The modes that the switches would take at this point without their locks."""
         found, values = self._read(t, u).modes, self.modes.values
         if (slide := self.modes.slide) is None:
             return found
         return cond(slide.surface.any(), lambda: slide.requested(found, values, self._sides(t, u)), lambda: found)
 
     def differs(self, requested: Array) -> Array:
+        """A mask of the active switches whose requested mode is not their locked one."""
         values = self.modes.values
         is_reached = (requested != UNREACHED) & np.isfinite(requested) & (values != UNREACHED)
         return self.modes.active & (np.abs(requested - values) > UNREACHED) & is_reached
 
     def roughness(self, step: TimeStep) -> Array:
-        """Above 1 if the step is too long for a residual, whose jumps could then fall between the samples. The locks
-        hide those from the solver's own estimate."""
+        """An error norm that exceeds 1 if the step is too long to resolve a residual, whose roots could then fall
+        between the samples. The locks hide this from the solver's own error estimate."""
         step = stop_gradient(step)
 
         def sample(i: int, found: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -183,18 +188,20 @@ class Locks:
         return flip, *cut_at(step, found, end, u_end)
 
     def activated(self, t: Array, u: Array) -> Modes:
+        """The modes with every dormant switch made an event."""
         modes = self.modes
         values = np.where(modes.dormant, self._read(t, u).modes, modes.values)
         return modes._replace(values=values, chatter=np.where(modes.dormant, 0, modes.chatter))
 
     def after_effect(self, t: Array, old: Array, new: Array) -> Modes:
-        """The modes once an effect has changed the state. A flip that was already due stays so."""
+        """The modes after an effect has changed the state from ``old`` to ``new``. A pending flip stays pending."""
         before = self._read(t, old)
         modes = self.modes._replace(values=self._following(self.modes.values, before.modes, t, new))
         return self._settled(modes, before, t, new, FALSE) if modes.slide else modes
 
     def after_flip(self, flip: Flip, t: Array, u: Array, rate: Array, elapsed: Array) -> Modes:
-        """The first switch that differs flips, with those on the same surface. Any others get events of their own."""
+        """The modes after a flip. The first switch that differs flips, together with those on the same surface. Any
+        others get events of their own."""
         modes, fired = self.modes, self.differs(flip.requested)
         first = np.argmax(fired)
         flips = np.arange(fired.size) == first
@@ -222,14 +229,15 @@ class Locks:
         return modes._replace(values=values, slide=slide)
 
     def _following(self, values: Array, seen: Array, t: Array, u: Array) -> Array:
-        """The values, except for the switches that no longer call for what was seen, as their operands have jumped."""
+        """``values``, updated for the switches whose operands have jumped, so that their mode is no longer ``seen``."""
         requested = self.switches.read(self.window.confine(t), u, values, self.modes.active, seen).modes
         return np.where(requested == seen, values, requested)
 
 
 def _off_the_surface(residual: Read, found: Bracket, start: Array, end: Array) -> Array:
-    """The ends of the bracket, each moved outwards within the step until the residual has left the root. Bisection
-    tends to hit that exactly, where neither ``u < 1`` nor ``u > 1`` holds and ``u == 1`` may call for a third f."""
+    """The ends of the bracket, each moved outwards within the step until the residual is off its root. Bisection tends
+    to hit the root exactly, where neither ``u < 1`` nor ``u > 1`` holds, and ``u == 1`` may select a third branch of
+    f."""
     least = np.maximum(found.right - found.left, smallest_step(end) / 4)
 
     def move(side: int, ends: Array) -> Array:
@@ -237,7 +245,8 @@ def _off_the_surface(residual: Read, found: Bracket, start: Array, end: Array) -
         at_root = residual(t)
 
         def is_inside(gap: Array) -> Array:
-            return (at_root % 1 == 0) & (start < t + sign * gap) & (t + sign * gap < end)  # a jump is at a whole number
+            # Jumps lie at integer residuals.
+            return (at_root % 1 == 0) & (start < t + sign * gap) & (t + sign * gap < end)
 
         def is_short(gap: Array) -> Array:
             return is_inside(gap) & (residual(np.clip(t + sign * gap, start, end)) == at_root)

@@ -1,4 +1,4 @@
-"""The equations M du/dt = f(t, u) as a solver gets them."""
+"""The equations M du/dt = f(t, u) as a solver sees them, and consistent initialisation for DAEs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,8 +16,8 @@ from flatgrad.ode.mass import Mass
 
 T = TypeVar("T")
 _NEWTON_STEPS, _HALVINGS = 100, 30
-_CONVERGED = 0.01  # of the tolerance
-_REFINEMENTS = 4  # steps from the root with its Jacobian, each of which makes one more order of derivative exact
+_CONVERGED = 0.01  # Newton's method stops at this fraction of the tolerance
+_REFINEMENTS = 4  # Newton steps from the root, each of which makes one more order of derivative exact
 
 
 class _Newton(NamedTuple):
@@ -28,7 +28,7 @@ class _Newton(NamedTuple):
 
 @dataclass(frozen=True)
 class System:
-    """``f`` gets only the first ``driving`` components of the state; the others are integrals of those."""
+    """The equations. ``f`` reads only the first ``driving`` components of the state; the others are quadratures."""
 
     f: Field
     driving: int
@@ -37,7 +37,7 @@ class System:
     is_probed: bool = False
 
     def probed(self) -> "System":
-        """The probe leaves the mass alone, since an arbitrary change would make a singular one regular."""
+        """The system for a probed solve. The mass gets no probe, since a random change would make it nonsingular."""
         return replace(self, is_probed=True, mass=self.mass and self.mass.unprobed())
 
     @property
@@ -45,7 +45,7 @@ class System:
         return self.may_be_sparse and self.driving >= LARGE
 
     def detach_probe(self, x: T) -> T:
-        """What a loop hands on goes through here."""
+        """``x``, with its probe detached if there is one. Loop carries go through here."""
         return detach_probe(x) if self.is_probed else x
 
     def linearized(self, t: Array, u: Array) -> DenseJacobian | SparseJacobian:
@@ -55,7 +55,7 @@ class System:
         return x if self.mass is None else self.mass.times(x)
 
     def rough_rate(self, t: Array, u: Array) -> Array:
-        """Good enough to size a first step: f without its algebraic part."""
+        """f without its algebraic part: an estimate of du/dt that is good enough to size the first step."""
         f = self.f(t, u)
         return f if self.mass is None else f - self.mass.algebraic(f)
 
@@ -68,7 +68,7 @@ class System:
         return linear.constrained()(f - self.mass.algebraic(f + linear.by_time.astype(u.dtype)))
 
     def consistent(self, t: Array, u: Array, rtol: Array, atol: Array) -> tuple[Array, Array]:
-        """The state with the same M u that meets the algebraic equations, and a status."""
+        """The state that has the same M u and satisfies the algebraic equations, and a status code."""
         if (mass := self.mass) is None:
             return u, RUNNING
 
@@ -97,8 +97,8 @@ class System:
 
 
 def _damped_step(old: _Newton, correction: Callable[[Array], Array], scale: Array) -> _Newton:
-    """Newton's step, halved until the correction that would follow it is the smaller. Its size is NaN if it is not
-    finite."""
+    """A Newton step, halved until the next correction is smaller than this one. The result's ``size`` is NaN if the
+    step is not finite."""
 
     def size(change: Array) -> Array:
         return np.max(np.abs(change) / scale + 0 * change).astype(np.float64)

@@ -1,4 +1,4 @@
-"""Stochastic differential equations, by steps of a fixed size along the Brownian path that a key stands for."""
+"""Stochastic differential equations, solved with fixed steps along the Brownian path that a random key defines."""
 
 from flatgrad import exports
 from flatgrad.sde.neural import NeuralSDE

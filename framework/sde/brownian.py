@@ -1,7 +1,8 @@
 """A Brownian path as a function of a key and a time, so that steps of any size sample the same path.
 
-By the construction of Lévy and Ciesielski, W on [0, 1] is a line plus tents of ever smaller width, each with a normal
-coefficient. A time lies under one tent of each level, and the cipher gives that tent's coefficient from its number.
+In the Lévy-Ciesielski construction, W on [0, 1] is a line plus tent functions of ever smaller width, each with a normal
+coefficient. A time lies under one tent of each level, and the counter-based generator computes that tent's coefficient
+from its index.
 """
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from flatgrad.ad.extension import Array, normal_at
 
 LEVELS = 31  # below 2 ** -LEVELS of the span the path is linear
-_TENTS = 2.0 ** np.arange(LEVELS)  # in each level
+_TENTS = 2.0 ** np.arange(LEVELS)  # the number of tents in each level
 
 
 def brownian(key: Array, fraction: Array, size: int, dtype: np.dtype) -> Array:

@@ -1,4 +1,4 @@
-"""The user's drift and diffusion, on the real vector that the solvers know."""
+"""The user's drift and diffusion as functions of the solvers' real state vector."""
 
 from typing import Literal, TypeAlias, get_args
 
@@ -24,7 +24,8 @@ class StochasticSystem:
         self.size = {"diagonal": problem.u0.size, "scalar": 1}.get(noise) or self.g(problem.t0, problem.u0).shape[1]
 
     def record(self) -> RecordedField | Exception:
-        """The drift and the diffusion in one vector, or why they cannot be recorded. The steps then use that record."""
+        """Record the drift and the diffusion, and use those recordings from now on. Returns both as one function, for
+        the jump search, or the reason why they cannot be recorded."""
         start = self.problem.t0, self.problem.u0
         f, g = record_field(self.f, *start), record_field(self.g, *start)
         if isinstance(f, Exception) or isinstance(g, Exception):

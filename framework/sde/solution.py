@@ -35,9 +35,9 @@ from flatgrad.sde.brownian import LEVELS, brownian
 from flatgrad.sde.equations import Noise, StochasticSystem
 from flatgrad.sde.solvers import EulerMaruyama, Milstein, StochasticSolver
 
-_ROUNDING = 1e-9  # a time this part of a step from the grid is on it
-_NEGLIGIBLE = 1e-4  # a jump of this part of a function is far below the error of the steps
-_MOST_STEPS = 2 ** (LEVELS - 6)  # so that the path's finest level takes under 1% from the variance of a step
+_ROUNDING = 1e-9  # a time within this fraction of a step from a grid point counts as on it
+_NEGLIGIBLE = 1e-4  # a relative jump of this size is far below the error of the steps
+_MOST_STEPS = 2 ** (LEVELS - 6)  # so that truncating the Brownian path removes under 1% of a step's variance
 
 
 class _PathState(NamedTuple):
@@ -87,19 +87,41 @@ def solve(
     throw: bool = True,
     check: bool = True,
 ) -> Solution:
-    """Solve du = ``drift(t, u, p)`` dt + ``diffusion(t, u, p)`` dW from ``u0`` over ``tspan``, by steps of ``dt``.
+    """Solve du = ``drift(t, u, p)`` dt + ``diffusion(t, u, p)`` dW along one Brownian path, with fixed steps.
 
-    With ``"diagonal"`` noise each element has a Brownian motion of its own, and with ``"scalar"`` all share one; the
-    diffusion then has the form of the state, or is a number. With ``"general"`` noise it has one more axis, last, for
-    the Brownian motions. A key and a span give one path, whatever ``dt``, ``saveat`` and the solver are. Derivatives
-    along it reach ``u0``, ``p`` and whatever the functions close over. ``checkpoint`` is a loop policy for the steps.
-    With ``check``, a derivative is an error if the path crosses a jump that moves with the inputs.
+    A key and a span define the path, whatever ``dt``, ``saveat`` and the solver are. Pathwise derivatives reach ``u0``,
+    ``p`` and whatever the functions close over. For many paths, ``vmap`` over keys.
 
-    >>> from flatgrad import random
-    >>> def end(dt):
-    ...     return solve(lambda t, u, p: 0.0, lambda t, u, p: 1.0, 0.0, (0, 1), key=random.key(0), dt=dt).u_end
-    >>> bool(np.isclose(end(0.5), end(0.03)))
-    True
+    Args:
+        drift: ``drift(t, u, p)``, which returns a tree like ``u``.
+        diffusion: ``diffusion(t, u, p)``, which returns a tree like ``u`` or a scalar. With general noise, each array
+            has one more axis, last, for the Brownian motions.
+        u0: The initial state: an array or any tree of arrays, real or complex.
+        tspan: The pair ``(t0, t1)``, finite and increasing.
+        p: Any object, which is passed on to both functions.
+        key: A key from ``flatgrad.random``.
+        dt: The step size. The last step ends at ``t1``.
+        solver: ``EulerMaruyama()`` or ``Milstein()`` for an Itô equation, or ``Heun()`` for a Stratonovich one.
+        noise: ``"diagonal"`` for a Brownian motion per element of the state, ``"scalar"`` for one that all share, or
+            ``"general"`` for a diffusion matrix.
+        saveat: The sorted times to save, of shape ``(saves,)``. By default only the end is saved.
+        checkpoint: A checkpoint policy, ``Periodic(every)`` or ``Binomial(states)``, for the steps between two saves.
+        throw: Whether a state that is not finite raises an error. Otherwise it makes the result's ``ok`` false.
+        check: Whether a derivative raises an error if the path crosses a jump that moves with the inputs.
+
+    Returns:
+        An ``ode.Solution``.
+
+    Raises:
+        SolveError: If the state is not finite and ``throw`` is true, or if a derivative would miss a jump.
+        TraceError: If the solve is differentiated with respect to ``tspan``, ``dt`` or ``saveat``.
+
+    Examples:
+        >>> def end(dt):
+        ...     key = fg.random.key(0)
+        ...     return fg.sde.solve(lambda t, u, p: 0.0, lambda t, u, p: 1.0, 0.0, (0, 1), key=key, dt=dt).u_end
+        >>> bool(np.isclose(end(0.5), end(0.1)))  # the same path
+        True
     """
     if not isinstance(solver, StochasticSolver):
         raise TypeError(f"solver: expected sde.EulerMaruyama(), sde.Milstein() or sde.Heun(), found {solver!r}")
@@ -144,7 +166,8 @@ def _integrate(
     policy: Policy | None,
     switches: Switches | None,
 ) -> tuple[_PathState, Array]:
-    """The end, and a row for each save time. One between two points of the grid is reached by a step to the side."""
+    """The final state, and a row for each save time. A save between two grid points takes a separate partial step,
+    which does not affect the later steps."""
     u0 = system.problem.u0
 
     def step_to(t: Array, now: _PathState) -> _PathState:
@@ -188,7 +211,8 @@ def _refuse_opaque(line: str, reason: str) -> NoReturn:
 
 
 def _guard_jumps(switches: Switches, start: Array, old: Array, end: Array, new: Array) -> Array:
-    """The state after a step. If the step has crossed a jump, it has no derivative by what moves that."""
+    """The state ``new`` after a step. If the step crossed a jump, a derivative with respect to anything that moves the
+    jump raises an error."""
     t0, u0, t1, u1 = stop_gradient((start, old, end, new))
 
     def point(fraction: Array) -> tuple[Array, Array]:

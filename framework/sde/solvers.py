@@ -1,4 +1,4 @@
-"""The methods. Each gives the state after a step of length h, over which the Brownian path moves by dw."""
+"""The SDE methods. Each ``step`` returns the state after a step of length h with the Brownian increment dw."""
 
 import functools
 from dataclasses import dataclass
@@ -19,10 +19,14 @@ def _euler(system: StochasticSystem, t: Array, u: Array, h: Array, dw: Array) ->
 
 
 class EulerMaruyama(StochasticSolver):
-    """For Itô equations, of strong order 1/2 and weak order 1. With additive noise its strong order is 1.
+    """The Euler-Maruyama method for Itô equations: u += f h + g ΔW.
 
-    >>> EulerMaruyama()
-    EulerMaruyama()
+    It has strong order 1/2, or 1 with additive noise, and weak order 1. It takes any kind of noise.
+
+    Examples:
+        >>> options = {"key": fg.random.key(0), "dt": 0.5, "solver": fg.sde.EulerMaruyama()}
+        >>> float(fg.sde.solve(lambda t, u, p: -u, lambda t, u, p: 0.0, 1.0, (0, 1), **options).u_end)
+        0.25
     """
 
     def step(self, system: StochasticSystem, t: Array, u: Array, h: Array, dw: Array) -> Array:
@@ -30,13 +34,15 @@ class EulerMaruyama(StochasticSolver):
 
 
 class Milstein(StochasticSolver):
-    """For Itô equations, of strong and weak order 1. It adds g g' (dW² - h) / 2, and finds g' by forward mode.
+    """Milstein's method for Itô equations: u += f h + g ΔW + g g' (ΔW² - h) / 2.
 
-    The noise is scalar, or diagonal. If there an element of g depends on other elements of the state than its own,
-    the strong order falls to 1/2.
+    It has strong and weak order 1, and finds g' by forward mode. The noise must be scalar or diagonal. If an element of
+    a diagonal g depends on other elements of the state, the strong order falls to 1/2.
 
-    >>> Milstein()
-    Milstein()
+    Examples:
+        >>> options = {"key": fg.random.key(0), "dt": 0.25, "solver": fg.sde.Milstein()}
+        >>> fg.sde.solve(lambda t, u, p: -u, lambda t, u, p: 0.3 * u, np.ones(3), (0, 1), **options).u_end.shape
+        (3,)
     """
 
     def step(self, system: StochasticSystem, t: Array, u: Array, h: Array, dw: Array) -> Array:
@@ -46,10 +52,14 @@ class Milstein(StochasticSolver):
 
 
 class Heun(StochasticSolver):
-    """For Stratonovich equations, of weak order 1. Its strong order is 1 if the noise commutes, and otherwise 1/2.
+    """The stochastic Heun method for Stratonovich equations: the mean of the Euler increments at both ends of a step.
 
-    >>> Heun()
-    Heun()
+    It has weak order 1. Its strong order is 1 if the noise commutes, and otherwise 1/2.
+
+    Examples:
+        >>> options = {"key": fg.random.key(0), "dt": 0.5, "solver": fg.sde.Heun()}
+        >>> float(fg.sde.solve(lambda t, u, p: -u, lambda t, u, p: 0.0, 1.0, (0, 1), **options).u_end)
+        0.390625
     """
 
     def step(self, system: StochasticSystem, t: Array, u: Array, h: Array, dw: Array) -> Array:

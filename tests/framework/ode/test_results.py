@@ -55,7 +55,7 @@ def test_times_that_were_not_reached():
 
 
 def test_refusals():
-    with pytest.raises(ode.SolveError, match=r"no room.*dense="):
+    with pytest.raises(ode.SolveError, match=r"dense output is full.*dense="):
         ode.solve(decay, 1.0, (0, 1), 1.0, dtmax=0.1, dense=5)
     with pytest.raises(TypeError, match="dense=True"):
         ode.solve(decay, 1.0, (0, 1), 1.0)(0.5)
