@@ -1,4 +1,4 @@
-"""A function of NumPy arrays as a differentiable function of PyTorch or JAX, which is imported only when asked for."""
+"""Wraps a function of NumPy arrays as a differentiable function of PyTorch or JAX, which is imported on first use."""
 
 from flatgrad import exports
 from flatgrad.interop.into_jax import to_jax

@@ -1,4 +1,4 @@
-"""The bridge to JAX: one primitive, whose parameter is the operation to run."""
+"""The bridge to JAX: one JAX primitive, whose parameter is the BridgedOperation to run."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,18 +8,29 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, is_inexact
 from flatgrad.ad.core.graph import select
+from flatgrad.ad.core.types import Tree
 from flatgrad.interop.operations import Bridge, BridgedCall, BridgedOperation, JvpStep, VjpStep, VmapStep, merged
 
 
-def to_jax(f: Callable[..., object]) -> Callable[..., Any]:
-    """``f``, a function of NumPy arrays, as a function of JAX's arrays with flatgrad's derivatives.
+def to_jax(f: Callable[..., Tree]) -> Callable[..., Any]:
+    """Wrap a function of NumPy arrays as a JAX function with flatgrad's derivatives.
 
-    The arguments and the result are trees. It works under ``jax.jit``, ``vmap``, ``grad`` and ``jvp``, nested in any
-    order. ``f`` is compiled and runs on the CPU, and again for each derivative, so it must be deterministic.
+    The result works under ``jax.jit``, ``vmap``, ``grad`` and ``jvp``, nested in any order. It holds the compiled code,
+    so make it once.
 
-    >>> import jax  # doctest: +SKIP
-    >>> jax.jit(jax.grad(to_jax(lambda x: np.sum(x**3))))(jax.numpy.array([1.0, 2.0]))  # doctest: +SKIP
-    Array([ 3., 12.], dtype=float32)
+    Args:
+        f: A function from trees to a tree of numbers. JAX's arrays reach it as NumPy arrays, and other leaves
+            unchanged. It is compiled and runs on the CPU, and runs again for each derivative, so it must be
+            deterministic.
+
+    Returns:
+        A function with the arguments of ``f``, which takes and returns JAX's arrays.
+
+    Examples:
+        >>> import jax  # doctest: +SKIP
+        >>> cubes = fg.interop.to_jax(lambda x: np.sum(x**3))  # doctest: +SKIP
+        >>> jax.jit(jax.grad(cubes))(jax.numpy.array([1.0, 2.0]))  # doctest: +SKIP
+        Array([ 3., 12.], dtype=float32)
     """
     import jax
 
@@ -85,7 +96,7 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, operation: Brid
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: BridgedOperation) -> tuple[Any, Any]:
-    """The tangents come from an operation of their own, which reverse mode transposes and never runs."""
+    """The tangents come from a separate operation, so that reverse mode can transpose it without running it."""
     import jax
     from jax.interpreters import ad
 
@@ -99,7 +110,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: BridgedO
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, operation: BridgedOperation) -> list[Any]:
-    """That of a linear map is its pullback at any point. JAX's cotangents are the conjugates of ours."""
+    """The transpose of a linear map is its pullback at any point. JAX's cotangents are the conjugates of ours."""
     import jax.numpy as jnp
     from jax.interpreters import ad
 

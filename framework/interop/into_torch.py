@@ -1,4 +1,4 @@
-"""The bridge to PyTorch: an autograd function, around an operator that ``torch.compile`` leaves closed."""
+"""The bridge to PyTorch: an autograd function around a custom operator, which is opaque to ``torch.compile``."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, tree
 from flatgrad.ad.core.dtypes import is_bfloat16
 from flatgrad.ad.core.graph import select
+from flatgrad.ad.core.types import Tree
 from flatgrad.interop.operations import Bridge, BridgedCall, BridgedOperation, JvpStep, VjpStep, VmapStep, merged
 
 Tensor = Any
@@ -21,17 +22,25 @@ Tensor = Any
 _NAMED: weakref.WeakValueDictionary[str, BridgedOperation] = weakref.WeakValueDictionary()
 
 
-def to_torch(f: Callable[..., object]) -> Callable[..., Any]:
-    """``f``, a function of NumPy arrays, as a function of PyTorch's tensors with flatgrad's derivatives.
+def to_torch(f: Callable[..., Tree]) -> Callable[..., Any]:
+    """Wrap a function of NumPy arrays as a PyTorch function with flatgrad's derivatives.
 
-    The arguments and the result are trees. It works with ``backward`` to any order, in forward mode, under the
-    transforms of ``torch.func`` and under ``torch.compile``. ``f`` is compiled and runs on the CPU, and again for each
-    derivative, so it must be deterministic.
+    The result works with ``backward`` to any order, in forward mode, under the transforms of ``torch.func`` and under
+    ``torch.compile``. It holds the compiled code, so make it once.
 
-    >>> import torch  # doctest: +SKIP
-    >>> x = torch.tensor([1.0, 2.0], requires_grad=True)  # doctest: +SKIP
-    >>> torch.autograd.grad(to_torch(lambda x: np.sum(x**3))(x), x)  # doctest: +SKIP
-    (tensor([ 3., 12.]),)
+    Args:
+        f: A function from trees to a tree of numbers. Tensors reach it as NumPy arrays, and other leaves unchanged. It
+            is compiled and runs on the CPU, and runs again for each derivative, so it must be deterministic.
+
+    Returns:
+        A function with the arguments of ``f``, which takes and returns tensors.
+
+    Examples:
+        >>> import torch  # doctest: +SKIP
+        >>> cubes = fg.interop.to_torch(lambda x: np.sum(x**3))  # doctest: +SKIP
+        >>> x = torch.tensor([1.0, 2.0], requires_grad=True)  # doctest: +SKIP
+        >>> torch.autograd.grad(cubes(x), x)  # doctest: +SKIP
+        (tensor([ 3., 12.]),)
     """
     import torch
     from torch._dynamo import nonstrict_trace
@@ -44,11 +53,12 @@ def to_torch(f: Callable[..., object]) -> Callable[..., Any]:
         call = BridgedCall(bridge, arguments, torch.is_tensor)
         return call.result(function.apply(BridgedOperation(call), *call.arrays_in(arguments)))
 
-    return nonstrict_trace(in_torch)  # allow_in_graph would take no dict as a result
+    return nonstrict_trace(in_torch)  # allow_in_graph does not accept a dict as a result
 
 
 def _plain(leaf: Any) -> Any:
-    """PyTorch's own containers and numbers as Python's. A symbolic number becomes a constant of the graph."""
+    """Convert PyTorch's own containers and symbolic numbers to Python's. Such a number becomes a constant of the
+    graph."""
     import torch
     from torch.fx.immutable_collections import immutable_dict, immutable_list
 
@@ -78,7 +88,8 @@ def _from_numpy(array: np.ndarray) -> Tensor:
 
 @contextlib.contextmanager
 def _no_hidden_gradients() -> Iterator[None]:
-    """With gradients on, PyTorch refuses NumPy a tensor that needs one, which would otherwise silently get none."""
+    """Raise if the function reads a tensor that requires a gradient but is not an argument, and so would get none. With
+    gradients enabled, PyTorch refuses to convert such a tensor to NumPy."""
     import torch
 
     try:

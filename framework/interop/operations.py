@@ -1,7 +1,7 @@
 """What both bridges share: a call of the user's function as an operation from arrays to arrays.
 
-The derivatives of an operation and its batched form are operations again, so the other library's transforms nest to
-any depth. Each is compiled whole, and keeps nothing but its inputs: a derivative runs the function again.
+The derivatives of an operation and its batched form are operations too, so the foreign library's transforms nest to any
+depth. Each is compiled whole and saves no residuals: a derivative runs the function again from its inputs.
 """
 
 import dataclasses
@@ -42,7 +42,7 @@ def _restricted(f: OfArrays, active: Flags, point: Sequence[Array]) -> OfArrays:
 
 @dataclasses.dataclass(frozen=True)
 class JvpStep:
-    """From the inputs, and the tangents of the active ones, to the tangents of the floating-point results."""
+    """Maps the inputs, and the tangents of the active ones, to the tangents of the floating-point results."""
 
     active: Flags
 
@@ -56,7 +56,7 @@ class JvpStep:
 
 @dataclasses.dataclass(frozen=True)
 class VjpStep:
-    """From the inputs, and the cotangents of the floating-point results, to those of the active inputs."""
+    """Maps the inputs, and the cotangents of the floating-point results, to the cotangents of the active inputs."""
 
     active: Flags
 
@@ -89,11 +89,12 @@ Transform = JvpStep | VjpStep | VmapStep
 class _ArgumentLayout(NamedTuple):
     structure: tree.Structure  # of (args, kwargs)
     foreign: Flags  # which leaves are the other library's arrays
-    is_narrow: bool  # whether that library has no 64-bit numbers
+    is_narrow: bool  # whether that library is limited to 32-bit numbers
 
 
 def _called(f: OfArrays, layout: _ArgumentLayout, constants: Sequence[object], *arrays: Array) -> Tree:
-    """The result as a plain tree of new arrays. What ``f`` writes to its arguments stays here."""
+    """Call ``f`` on copies of its arguments, so that its writes do not escape, and return a plain tree of new
+    arrays."""
     leaves = merged(layout.foreign, list(map(by_value, arrays)), by_value(constants))
     args, kwargs = layout.structure.unflatten(leaves)
     results, structure = tree.flatten(named_tree(as_written(f)(*args, **kwargs)), is_sparse)
@@ -120,12 +121,12 @@ class Bridge:
             return whole(*arrays)
 
         self.f, self.name, self.compiled = f, name, jit(transformed, (0, 1))
-        self.written: dict[str, set[Hashable]] = {}  # the places that f itself changes
+        self.written: dict[str, set[Hashable]] = {}  # the outer locations that f itself writes
         self.in_graphs: list[BridgedOperation] = []  # keeps alive the operations that PyTorch's graphs refer to by name
 
 
 class BridgedCall:
-    """One call, without the other library's arrays. It learns the layout of its result from the first run."""
+    """One call of the bridge, apart from the foreign arrays. It learns the layout of its result from the first run."""
 
     _is_fixed = True
 
@@ -150,7 +151,8 @@ class BridgedCall:
         self.result_types = [ArrayType(x.shape[batch_axes:], x.dtype) for x in leaves]
 
     def types(self, inputs: Types) -> Types:
-        """Those of the results. Before any run they come from a trace, or failing that from a run on ones."""
+        """The types of the results. Before the first run they come from a trace or, if that fails, from a run on
+        ones."""
 
         def probe(f: OfArrays, constants: Any, arrays: Sequence[Array]) -> None:
             self._learn(_called(f, self.layout, constants, *arrays))
@@ -198,7 +200,8 @@ class BridgedOperation:
         return self.steps[-1].types(self.inner().types, inputs) if self.steps else self.call.types(inputs)
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Code that the other library has compiled relies on the types, so they are checked."""
+        """Run the operation, and check the types of its results, on which the foreign library's compiled code
+        relies."""
         results = self.call.run(self.steps, arrays)
         expected, found = self.types(_types_of(arrays)), _types_of(results)
         if found != expected:

@@ -47,7 +47,7 @@ class InterpolatingAdjoint:
     Args:
         checkpointing: Whether to store only the start of every 32nd step, and recompute the others in the backward
             pass. Otherwise the dense output of every step is stored.
-        check: Whether to control the error of the derivative, as for `DiscreteAdjoint`.
+        check: Whether to control the error of the derivative, as for ``DiscreteAdjoint``.
 
     Examples:
         >>> def end(u0):

@@ -37,7 +37,7 @@ _EXPLANATIONS: dict[Array, str] = {
 class SolveError(ConvergenceError):
     """A solve failed before the end of its span, or its derivative would miss a jump of f.
 
-    It is a `ConvergenceError`.
+    It is a ``ConvergenceError``.
 
     Args:
         message: What went wrong, and a remedy.

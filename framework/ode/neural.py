@@ -19,7 +19,7 @@ class NeuralODE(Layer):
     Args:
         model: The layer that computes du/dt. Its output has the shape of its input.
         tspan: The pair ``(t0, t1)``.
-        **options: Keyword arguments of `solve`.
+        **options: Keyword arguments of ``solve``.
 
     Examples:
         >>> node = fg.ode.NeuralODE(fg.layers.Dense(2, 2, np.tanh), (0, 1), saveat=[0, 0.5, 1])
@@ -36,7 +36,7 @@ class NeuralODE(Layer):
         self.model, self.tspan, self.options = model, tspan, options
 
     def init(self, *args: Any, **kwargs: Any) -> tuple[Tree, Tree]:
-        """The model's new parameters and state. The arguments are those of `Layer.init`."""
+        """The model's new parameters and state. The arguments are those of ``Layer.init``."""
         return self.model.init(*args, **kwargs)
 
     def __call__(self, x: Tree, params: Named, state: Named, **options: Any) -> tuple[Tree, Named]:
@@ -46,7 +46,7 @@ class NeuralODE(Layer):
             x: The state at ``t0``.
             params: The model's parameters.
             state: The model's layer state.
-            **options: Keyword arguments of `solve`, which override the layer's for this call.
+            **options: Keyword arguments of ``solve``, which override the layer's for this call.
 
         Returns:
             The output and the new layer state. The output is the solution at ``t1``, with the shape of ``x``, or with

@@ -53,7 +53,7 @@ class Interpolant(NamedTuple):
 
 
 class DenseSolution(NamedTuple):
-    """The result of ``solve(..., dense=True)``: the fields of a `Solution`, and callable at any time in the span.
+    """The result of ``solve(..., dense=True)``: the fields of a ``Solution``, and callable at any time in the span.
 
     Attributes:
         t: The saved times, float64 of shape ``(saves,)``.

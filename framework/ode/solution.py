@@ -130,8 +130,8 @@ def solve(
         dtmax: The largest step size. Like ``dt0`` it is positive, whichever way time runs.
         tstops: Times at which a step must end. ``f`` may jump there.
         max_steps: The limit on accepted and rejected steps together.
-        callbacks: A `PresetTimeCallback`, a `ContinuousCallback`, or a list of them.
-        adjoint: How gradients are computed: a `DiscreteAdjoint` or an `InterpolatingAdjoint`.
+        callbacks: A ``PresetTimeCallback``, a ``ContinuousCallback``, or a list of them.
+        adjoint: How gradients are computed: a ``DiscreteAdjoint`` or an ``InterpolatingAdjoint``.
         throw: Whether a failure raises an error. Otherwise it makes the result's ``ok`` false.
         dense: Whether the result can be called at any time. An integer gives the capacity in steps; True reserves
             4,096, or for a large state as few as 256.
@@ -139,7 +139,7 @@ def solve(
             diagonal in the form of ``u0``. A singular M makes a DAE, whose index must be 1.
 
     Returns:
-        A `Solution`, or with ``dense`` a `DenseSolution`.
+        A ``Solution``, or with ``dense`` a ``DenseSolution``.
 
     Raises:
         SolveError: If the solve fails and ``throw`` is true, or if a derivative would miss a jump of ``f``.

@@ -17,12 +17,12 @@ def steady_state(
     theorem.
 
     Args:
-        f: The right-hand side ``f(t, u, p)``, as for `solve`.
+        f: The right-hand side ``f(t, u, p)``, as for ``solve``.
         u0: The initial guess: an array or any tree of arrays.
         p: Any object, which is passed on to ``f``.
         t: The time at which ``f`` is evaluated.
         throw: Whether a failure raises an error. Otherwise the result has a flag.
-        **options: Keyword arguments of `root`: ``rtol``, ``atol``, ``max_steps`` and ``linear_solver``.
+        **options: Keyword arguments of ``root``: ``rtol``, ``atol``, ``max_steps`` and ``linear_solver``.
 
     Returns:
         The state, in the form of ``u0``, or with ``throw=False`` the pair ``(u, converged)``.

@@ -1,4 +1,4 @@
-"""Random numbers that are a function of a key, and so are the same plain, compiled and batched."""
+"""Random numbers as pure functions of a key. A key gives the same numbers uncompiled, compiled and batched."""
 
 from flatgrad import exports
 from flatgrad.ad.numpy.random import bernoulli, categorical, fold_in, key, normal, permutation, randint, split, uniform

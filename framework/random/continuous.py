@@ -13,7 +13,7 @@ from flatgrad.random.rejection import gamma
 
 
 def broadcast(shape: ShapeLike | None, **parameters: ArrayLike) -> list[Array]:
-    """Each parameter in float64 and in the draw's shape, which by default is the one that they have together."""
+    """Each parameter in float64, broadcast to ``shape``, which by default is their common broadcast shape."""
     arrays = {name: asarray(value).astype(np.float64) for name, value in parameters.items()}
     sizes = np.broadcast_shapes(*(x.shape for x in arrays.values())) if shape is None else as_shape(shape)
     for name, array in arrays.items():
@@ -22,22 +22,33 @@ def broadcast(shape: ShapeLike | None, **parameters: ArrayLike) -> list[Array]:
 
 
 def open_uniform(key: Key, shape: Shape) -> Array:
-    """Never 0 or 1."""
+    """Uniform draws from the open interval (0, 1)."""
     return random.uniform(key, shape) + 2.0**-53
 
 
 @on_any_device
 def exponential(key: Key, shape: ShapeLike = (), dtype: DTypeLike = float) -> Array:
-    """Draws of density ``exp(-x)``. Multiply them by the mean that you want.
+    """Draw from the exponential distribution of mean 1, whose density is ``exp(-x)``.
 
-    >>> exponential(random.key(0), (2,))
-    array([0.87118088, 1.53110996])
+    Multiply the draws by the mean that you want.
+
+    Args:
+        key: A random key.
+        shape: The shape of the result.
+        dtype: A floating-point dtype.
+
+    Returns:
+        An array of positive numbers.
+
+    Examples:
+        >>> fg.random.exponential(fg.random.key(0), (2,)).round(4)
+        array([0.8712, 1.5311])
     """
     return (-np.log(open_uniform(key, as_shape(shape)))).astype(random.float_dtype(dtype))
 
 
 def _log_gamma(key: Key, a: Array, name: str) -> Array:
-    """The logs of gamma draws, which for a small ``a`` would underflow."""
+    """The logarithms of gamma draws. The draws themselves would underflow for a small ``a``."""
     check((a > 0) & (a < np.inf), f"{name} must be positive and finite, not {{}}", a)
     first, second = random.split(key)
     return np.log(gamma(first, a + 1)) - exponential(second, a.shape) / a
@@ -45,11 +56,21 @@ def _log_gamma(key: Key, a: Array, name: str) -> Array:
 
 @on_any_device
 def beta(key: Key, a: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = float) -> Array:
-    """Draws of density proportional to ``x**(a - 1) * (1 - x)**(b - 1)``, differentiable in ``a`` and ``b``, which
-    broadcast to ``shape`` or else give it.
+    """Draw from the beta distribution, whose density is proportional to ``x**(a - 1) * (1 - x)**(b - 1)``.
 
-    >>> beta(random.key(0), [1.0, 2.0], 3.0).shape
-    (2,)
+    Args:
+        key: A random key.
+        a: The first shape parameter, positive and finite.
+        b: The second shape parameter, positive and finite.
+        shape: The shape of the result, to which ``a`` and ``b`` must broadcast. By default it is their broadcast shape.
+        dtype: A floating-point dtype.
+
+    Returns:
+        An array of numbers from 0 to 1, differentiable with respect to ``a`` and ``b``.
+
+    Examples:
+        >>> fg.random.beta(fg.random.key(0), [1.0, 2.0], 3.0).shape
+        (2,)
     """
     logs = _log_gamma(key, np.stack(broadcast(shape, a=a, b=b)), "each of a and b")
     return np.exp(-np.logaddexp(0, logs[1] - logs[0])).astype(random.float_dtype(dtype))
@@ -57,11 +78,20 @@ def beta(key: Key, a: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, d
 
 @on_any_device
 def dirichlet(key: Key, alpha: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = float) -> Array:
-    """Vectors that sum to 1, of shape ``(*shape, n)`` for concentrations ``alpha`` of shape ``(..., n)``. They are
-    differentiable in ``alpha``, whose other axes broadcast to ``shape`` or else give it.
+    """Draw from the Dirichlet distribution, whose density is proportional to ``prod(x**(alpha - 1))``.
 
-    >>> dirichlet(random.key(0), [1.0, 2.0, 3.0], (5,)).shape
-    (5, 3)
+    Args:
+        key: A random key.
+        alpha: The concentrations, positive and finite, of shape ``(..., n)``.
+        shape: The batch shape, to which the leading axes of ``alpha`` must broadcast. By default it is theirs.
+        dtype: A floating-point dtype.
+
+    Returns:
+        Vectors that sum to 1, of shape ``(*shape, n)``, differentiable with respect to ``alpha``.
+
+    Examples:
+        >>> fg.random.dirichlet(fg.random.key(0), [1.0, 2.0, 3.0], (2,)).sum(axis=-1).round(9)
+        array([1., 1.])
     """
     alpha = asarray(alpha)
     if not alpha.ndim or not alpha.shape[-1]:
@@ -92,13 +122,23 @@ def multivariate_normal(
     dtype: DTypeLike | None = None,
     method: str = "cholesky",
 ) -> Array:
-    """Normal vectors of shape ``(*shape, n)``, differentiable in ``mean`` ``(..., n)`` and ``cov`` ``(..., n, n)``.
+    """Draw from a multivariate normal distribution, as ``mean + L @ z`` with ``L @ L.T == cov``.
 
-    Their other axes broadcast to ``shape`` or else give it. ``dtype`` is by default theirs. A singular ``cov`` needs
-    the ``method`` ``"eigh"`` or ``"svd"``, which are the same.
+    Args:
+        key: A random key.
+        mean: The mean, of shape ``(..., n)``.
+        cov: The covariance, symmetric, of shape ``(..., n, n)``.
+        shape: The batch shape, to which the leading axes of ``mean`` and ``cov`` must broadcast. By default it is their
+            broadcast shape.
+        dtype: A floating-point dtype. By default it is that of ``mean`` and ``cov``, and at least float32.
+        method: How ``cov`` is factored: ``"cholesky"``, or for a singular one ``"eigh"`` or its synonym ``"svd"``.
 
-    >>> multivariate_normal(random.key(0), [0.0, 5.0], [[1.0, 0.5], [0.5, 2.0]], (3,)).shape
-    (3, 2)
+    Returns:
+        An array of shape ``(*shape, n)``, differentiable with respect to ``mean`` and ``cov``.
+
+    Examples:
+        >>> fg.random.multivariate_normal(fg.random.key(0), [0.0, 5.0], [[1.0, 0.5], [0.5, 2.0]], (3,)).shape
+        (3, 2)
     """
     mean, cov = asarray(mean), asarray(cov)
     if not mean.ndim or cov.shape[-2:] != 2 * mean.shape[-1:]:
@@ -113,12 +153,22 @@ def multivariate_normal(
 def truncated_normal(
     key: Key, lower: ArrayLike, upper: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = float
 ) -> Array:
-    """Standard normal numbers between ``lower`` and ``upper``, which may be infinite or far out in a tail. They are
-    differentiable in those, which broadcast to ``shape`` or else give it.
+    """Draw from the standard normal distribution, truncated to an interval, by inverting its distribution function.
 
-    >>> x = truncated_normal(random.key(0), 40, np.inf, (100,))
-    >>> bool(40 < x.min() < x.max() < 41)
-    True
+    Args:
+        key: A random key.
+        lower: The lower limit, which may be infinite or far out in a tail.
+        upper: The upper limit, which must be above ``lower``.
+        shape: The shape of the result, to which the limits must broadcast. By default it is their broadcast shape.
+        dtype: A floating-point dtype.
+
+    Returns:
+        An array of numbers between the limits, differentiable with respect to both.
+
+    Examples:
+        >>> x = fg.random.truncated_normal(fg.random.key(0), 40, np.inf, (100,))
+        >>> bool(40 < x.min() < x.max() < 41)
+        True
     """
     from scipy.special import log_ndtr, ndtri_exp
 
@@ -129,7 +179,7 @@ def truncated_normal(
     def log_below(x: Array) -> Array:
         return np.where(np.isinf(x), np.where(x > 0, 0, -np.inf), log_ndtr(np.where(np.isinf(x), 0, x)))
 
-    # The quantile is (1 - u) Φ(low) + u Φ(high). Its log has all its digits only below the median, so mirror the rest.
+    # The probability is (1 - u) Φ(low) + u Φ(high). Its log is accurate only below the median, so reflect the rest.
     below = np.logaddexp(np.log1p(-u) + log_below(low), np.log(u) + log_below(high))
     above = np.logaddexp(np.log1p(-u) + log_below(-low), np.log(u) + log_below(-high))
     x = np.where(below < above, 1, -1) * ndtri_exp(np.where(below < above, below, above))

@@ -1,7 +1,7 @@
-"""Counts and choices.
+"""Discrete distributions.
 
-A count with a mean below 10 is found by adding up its probabilities. The others come from Hörmann's transformed
-rejection (1993), whose cost does not grow with the mean.
+A count with a mean below 10 is drawn by inversion, adding up its probabilities. The others come from Hörmann's
+transformed rejection (1993), whose cost does not grow with the mean.
 """
 
 import math
@@ -25,10 +25,11 @@ _LARGEST = 1e15  # floats count exactly up to 9e15
 
 
 def _by_search(key: Key, first: Array, ratio: Callable[[Array], Array]) -> Array:
-    """``first`` is the probability of 0, and ``ratio(k)`` that of k + 1 over that of k."""
+    """Draw by inversion with a sequential search. ``first`` is P(0), and ``ratio(k)`` is P(k + 1) / P(k)."""
 
     def is_beyond(carry: tuple[Array, Array, Array]) -> Array:
-        return (carry[1] > carry[2]) & (carry[2] * ratio(carry[0]) > 1e-20)  # rounding may leave a little over
+        # Stop in the far tail, where rounding may leave a remainder.
+        return (carry[1] > carry[2]) & (carry[2] * ratio(carry[0]) > 1e-20)
 
     def add(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (k, left, term), going = carry, is_beyond(carry)
@@ -39,7 +40,8 @@ def _by_search(key: Key, first: Array, ratio: Callable[[Array], Array]) -> Array
 
 
 def _by_rejection(key: Key, a: Array, b: Array, centre: Array, log_height: Callable[[Array], Array]) -> Array:
-    """``log_height(k)`` is the log of the probability of k, scaled to fit under the hat that ``a`` and ``b`` shape."""
+    """Draw by transformed rejection. ``log_height(k)`` is log P(k), scaled to fit under the envelope that ``a`` and
+    ``b`` define."""
 
     def attempt(key: Key) -> tuple[Array, Array]:
         u, v = open_uniform(key, (2, *a.shape))
@@ -51,7 +53,8 @@ def _by_rejection(key: Key, a: Array, b: Array, centre: Array, log_height: Calla
 
 
 def _log_poisson(k: Array, mean: Array) -> Array:
-    """For a large k by Stirling's series, in which the large terms cancel before they are rounded."""
+    """The log of the Poisson probability. A large k uses Stirling's series, in which the large terms cancel before they
+    are rounded."""
     from scipy.special import gammaln
 
     large = np.maximum(k, 1e3)
@@ -69,10 +72,20 @@ def _as_counts(counts: Array, dtype: DTypeLike) -> Array:
 
 @on_any_device
 def poisson(key: Key, lam: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = int) -> Array:
-    """Poisson counts of mean ``lam``, from 0 to 1e15, which broadcasts to ``shape`` or else gives it.
+    """Draw from the Poisson distribution, in which k has the probability ``lam**k * exp(-lam) / k!``.
 
-    >>> poisson(random.key(0), [0.0, 3.0, 1000.0])
-    array([   0,    2, 1028])
+    Args:
+        key: A random key.
+        lam: The mean, from 0 to 1e15.
+        shape: The shape of the result, to which ``lam`` must broadcast. By default it is that of ``lam``.
+        dtype: An integer or floating-point dtype.
+
+    Returns:
+        An array of counts, which has no derivative.
+
+    Examples:
+        >>> fg.random.poisson(fg.random.key(0), [0.0, 3.0, 1000.0])
+        array([   0,    2, 1028])
     """
     (given,) = stop_gradient(broadcast(shape, lam=lam))
     check((given >= 0) & (given <= _LARGEST), "lam must be from 0 to 1e15, not {}", given)
@@ -87,7 +100,7 @@ def poisson(key: Key, lam: ArrayLike, shape: ShapeLike | None = None, dtype: DTy
 
 def _large_binomial(key: Key, n: Array, p: Array) -> Array:
     def log_probability(k: Array) -> Array:
-        """But for a constant, it is that of two Poisson counts that add up to n."""
+        """Up to a constant, the log probability of two Poisson counts that add up to n."""
         both = _log_poisson(k, n * p) + _log_poisson(np.maximum(n - k, 0), n * (1 - p))
         return np.where(k <= n, both, -np.inf)
 
@@ -99,10 +112,21 @@ def _large_binomial(key: Key, n: Array, p: Array) -> Array:
 
 @on_any_device
 def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = int) -> Array:
-    """The number of successes in ``n`` trials of probability ``p``. Both broadcast to ``shape`` or else give it.
+    """Draw from the binomial distribution: the number of successes in ``n`` trials of probability ``p``.
 
-    >>> binomial(random.key(0), [5, 5, 1000], [0.0, 1.0, 0.5])
-    array([  0,   5, 514])
+    Args:
+        key: A random key.
+        n: The number of trials, a whole number from 0 to 1e15.
+        p: The probability of a success, from 0 to 1.
+        shape: The shape of the result, to which ``n`` and ``p`` must broadcast. By default it is their broadcast shape.
+        dtype: An integer or floating-point dtype.
+
+    Returns:
+        An array of counts, which has no derivative.
+
+    Examples:
+        >>> fg.random.binomial(fg.random.key(0), [5, 5, 1000], [0.0, 1.0, 0.5])
+        array([  0,   5, 514])
     """
     n, p = stop_gradient(broadcast(shape, n=n, p=p))
     check((n >= 0) & (n <= _LARGEST) & (n == np.floor(n)), "n must be a whole number from 0 to 1e15, not {}", n)
@@ -129,12 +153,25 @@ def _weights(p: ArrayLike, count: int, needed: int) -> Array:
 def choice(
     key: Key, a: ArrayLike, shape: ShapeLike = (), replace: bool = True, p: ArrayLike | None = None, axis: int = 0
 ) -> Array:
-    """Items of ``a`` along ``axis``, or of ``arange(a)`` for an integer, with ``shape`` in the place of that axis.
+    """Draw items from an array.
 
-    Their probabilities are equal, or proportional to ``p``. Without ``replace`` no item is taken twice.
+    Args:
+        key: A random key.
+        a: An array with the items along ``axis``, or an integer, which stands for ``arange(a)``.
+        shape: The shape of the sample.
+        replace: Whether an item may be drawn more than once.
+        p: A weight for each item, of shape ``(items,)``, which need not sum to 1. By default all are equal.
+        axis: The axis of ``a`` along which to draw.
 
-    >>> choice(random.key(0), [10, 20, 30], (4,), p=[0, 1, 3])
-    array([30, 20, 30, 30])
+    Returns:
+        An array like ``a``, with ``shape`` in place of that axis.
+
+    Raises:
+        ValueError: If there are too few items, or too few with a positive weight.
+
+    Examples:
+        >>> fg.random.choice(fg.random.key(0), [10, 20, 30], (4,), p=[0, 1, 3])
+        array([30, 20, 30, 30])
     """
     shape, items = as_shape(shape), asarray(a) if np.ndim(a) else None
     count = operator.index(a) if items is None else items.shape[normalize_axis_index(axis, items.ndim)]  # type: ignore[arg-type]
@@ -148,7 +185,7 @@ def choice(
     elif replace and needed:
         totals = np.cumsum(_weights(p, count, needed))
         at = np.searchsorted(totals / totals[-1], random.uniform(key, shape), "right")
-    else:  # each item has a clock that rings at its own rate
+    else:  # the Gumbel top-k trick: sort exponential arrival times whose rates are the weights
         weights = _weights(p, count, needed)
         times = np.log(-np.log(open_uniform(key, (count,)))) - np.log(np.where(weights > 0, weights, 1))
         at = np.argsort(np.where(weights > 0, times, np.inf))[:needed].reshape(shape)

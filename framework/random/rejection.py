@@ -1,6 +1,7 @@
 """Gamma draws, by rejection, and their derivative with respect to the shape parameter.
 
-A draw x moves with a so that its quantile P(a, x) stays the same (Figurnov et al., 2018):
+By implicit reparameterisation (Figurnov et al., 2018), a draw x changes with a so that its cumulative probability P(a,
+x) stays the same:
 
     dx/da = -(∂P/∂a) / density = -∫ (log t - ψ(a)) t^(a-1) e^-t dt / (x^(a-1) e^-x),  over 0 < t < x.
 """
@@ -20,7 +21,8 @@ _NODES, _DEPTH = 40, 42.0  # of the quadrature, which ends where the integrand h
 
 
 def until_accepted(key: Key, attempt: Callable[[Key], tuple[Array, Array]], like: Array) -> Array:
-    """The first accepted draw of each element. ``attempt`` draws for all, and says which it accepts."""
+    """Rejection sampling: the first accepted draw of each element. ``attempt(key)`` returns a draw for every element,
+    and a mask of those that it accepts."""
 
     def again(carry: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
         count, found, pending = carry
@@ -31,7 +33,7 @@ def until_accepted(key: Key, attempt: Callable[[Key], tuple[Array, Array]], like
 
 
 def _marsaglia_tsang(key: Key, a: Array) -> Array:
-    """Marsaglia and Tsang's method (2000), which accepts over 95%."""
+    """Marsaglia and Tsang's method (2000) for a ≥ 1, which accepts over 95% of its draws."""
     d = a - 1 / 3
 
     def attempt(key: Key) -> tuple[Array, Array]:
@@ -47,7 +49,7 @@ def _marsaglia_tsang(key: Key, a: Array) -> Array:
 
 
 def _draw(key: Key, a: Array) -> Array:
-    """Below 1, a draw is one for a + 1 times u^(1/a)."""
+    """Gamma draws for any ``a``. For a < 1, a draw for a + 1 is multiplied by u^(1/a), with u uniform."""
     regular = (a > 0) & np.isfinite(a)
     own = np.where(regular, a, 1)
     first, second = random.split(key)
@@ -57,7 +59,7 @@ def _draw(key: Key, a: Array) -> Array:
 
 
 def _by_series(a: Array, x: Array, psi: Array) -> Array:
-    """-x Σ x^n / (a (a + 1) ... (a + n)) (log x - ψ(a + n + 1))."""
+    """dx/da for a small x: -x Σ x^n / (a (a + 1) ... (a + n)) (log x - ψ(a + n + 1))."""
 
     def add(carry: tuple[Array, Array, Array], n: Array) -> tuple[tuple[Array, Array, Array], None]:
         total, term, gap = carry
@@ -69,7 +71,8 @@ def _by_series(a: Array, x: Array, psi: Array) -> Array:
 
 
 def _by_quadrature(a: Array, x: Array, psi: Array) -> Array:
-    """The integral over all t is zero, so take the side of x on which the integrand has one sign; t = x e^(±v)."""
+    """dx/da by Gauss-Legendre quadrature in v, where t = x e^(±v). The integral over all t is zero, so this integrates
+    on the side of x where the integrand has one sign."""
     gap = np.log(x) - psi
     side = np.where(gap < 0, -1.0, 1.0)
 
@@ -113,11 +116,23 @@ def _reparameterised_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Ar
 
 @on_any_device
 def gamma(key: Key, a: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = float) -> Array:
-    """Draws of density ``x**(a - 1) * exp(-x) / Γ(a)``, differentiable in ``a``, which broadcasts to ``shape`` or else
-    gives it. A negative ``a`` gives NaN.
+    """Draw from the gamma distribution of scale 1, whose density is ``x**(a - 1) * exp(-x) / Γ(a)``.
 
-    >>> gamma(random.key(0), 2.5, (2, 3)).shape
-    (2, 3)
+    It uses Marsaglia and Tsang's rejection method (2000), with implicit reparameterisation for the derivative (Figurnov
+    et al., 2018).
+
+    Args:
+        key: A random key.
+        a: The shape parameter. A negative one gives NaN.
+        shape: The shape of the result, to which ``a`` must broadcast. By default it is that of ``a``.
+        dtype: A floating-point dtype.
+
+    Returns:
+        An array of draws, differentiable with respect to ``a``.
+
+    Examples:
+        >>> fg.random.gamma(fg.random.key(0), 2.5, (2, 3)).shape
+        (2, 3)
     """
     given = asarray(a).astype(np.float64)
     shape, dtype = given.shape if shape is None else as_shape(shape), random.float_dtype(dtype)

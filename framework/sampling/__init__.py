@@ -1,5 +1,8 @@
-"""Markov chain Monte Carlo. ``nuts``, ``metric`` and ``chain`` are plain Python, which jit compiles as it would a
-user's; ``running`` feeds them, and ``diagnostics`` and ``posterior`` judge and hold their draws."""
+"""Markov chain Monte Carlo.
+
+nuts.py, metric.py and chain.py are plain Python, which jit compiles as it would a user's code. running.py drives the
+chains, diagnostics.py measures their convergence, and posterior.py holds the result.
+"""
 
 from flatgrad.sampling.posterior import Posterior
 from flatgrad.sampling.running import sample

@@ -11,7 +11,7 @@ from flatgrad.sampling.nuts import Density, Point, Statistics, transition
 
 WINDOW = 256  # the most draws from which a metric is estimated
 SHORTEST_WINDOW = 10
-START_ATTEMPTS = 60  # of a starting point, each half as far from the given one
+START_ATTEMPTS = 60  # tries at a starting point, each half as far from the given one as the last
 MAX_DEPTH = 20
 UNKNOWN = -1e300  # the log density of a point that has yet to be evaluated
 
@@ -46,13 +46,15 @@ def _restarted(centre: float) -> StepSize:
 
 
 def new_chain(key: Key, start: Array) -> ChainState:
-    """Its fields have the types that ``advance`` gives back, so that is traced only once."""
+    """A chain that has not started. Its fields have the types that ``advance`` returns, so that it is traced only
+    once."""
     point, step = Point(start, np.float64(UNKNOWN), np.zeros(len(start))), np.float64(np.log(len(start)) / -4)
     window = np.zeros((2, WINDOW, len(start)))
     return ChainState(key, -START_ATTEMPTS, point, _restarted(step), unit_metric(len(start)), window)
 
 
 def _tuned(step: StepSize, shortfall: float) -> StepSize:
+    """One update of dual averaging. ``shortfall`` is the target acceptance rate minus the observed one."""
     count = step.updates + 1
     mean = step.shortfall + (shortfall - step.shortfall) / (count + 10)
     current = step.centre - np.sqrt(count) * mean / 0.1
@@ -60,8 +62,8 @@ def _tuned(step: StepSize, shortfall: float) -> StepSize:
 
 
 def _window(iteration: int, warmup: int) -> tuple[int, int]:
-    """The ends of the window of this iteration. Each is twice as long as the one before, and the last leaves 15% of
-    the warm-up for the step size to settle."""
+    """The first and the end iteration of the adaptation window that holds ``iteration``. Each window is twice as long
+    as the one before, and the last leaves 15% of the warm-up for the step size to settle."""
     end = warmup * 17 // 20
     while end // 2 > iteration and end // 2 >= SHORTEST_WINDOW:
         end //= 2
@@ -71,10 +73,13 @@ def _window(iteration: int, warmup: int) -> tuple[int, int]:
 def advance(
     density: Density, chain: ChainState, tuning: Tuning, count: int, capacity: int
 ) -> tuple[ChainState, Array, Array]:
-    """The chain after ``count`` more iterations, and in the first rows of ``capacity`` their positions and statistics.
+    """Run ``count`` more iterations of a chain.
 
-    A chain starts at a random point near the given one, at which the log density is not far lower. Those points are
-    evaluated by transitions that take one step of no length, so that the density is compiled only once.
+    The result is the chain, and two buffers of ``capacity`` rows whose first rows hold the positions and the
+    statistics.
+
+    A chain starts at a random point near the given one, at which the log density is not much lower. Candidates are
+    evaluated by transitions that take one step of length zero, so that the density is compiled only once.
     """
     key, iteration, point, step, metric, window = chain
     size, first = len(point.position), max(iteration, 0)
@@ -97,7 +102,8 @@ def advance(
             if found.diverging:
                 break
         elif iteration < 0:
-            if new.log_density > point.log_density - 2 * size:  # as at twice the spread of a normal distribution
+            # The drop of a normal density at two standard deviations.
+            if new.log_density > point.log_density - 2 * size:
                 point, iteration = new, -1
         else:
             point = new

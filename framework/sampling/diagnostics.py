@@ -6,18 +6,18 @@ import statistics
 import numpy as np
 
 FEWEST_DRAWS = 4
-_BLOCK = 2**16  # numbers at a time, which stay in the cache
+_BLOCK = 2**16  # elements per block, so that a block stays in the cache
 
 
 @functools.lru_cache(1)
 def _normal_scores(count: int) -> np.ndarray:
-    """For the ranks 1, 1.5, 2 and so on."""
+    """The normal quantiles of the ranks 1, 1.5, 2 and so on up to ``count``, with Blom's offset."""
     quantiles = (np.arange(2, 2 * count + 1) / 2 - 3 / 8) / (count + 1 / 4)
     return np.array(list(map(statistics.NormalDist().inv_cdf, quantiles.tolist())))
 
 
 def _scores(ascending: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The normal scores of sorted rows, put back in their flat places. Equal numbers share their mean rank."""
+    """The normal scores of sorted rows, scattered back to the flat indices ``places``. Ties share their mean rank."""
     count = ascending.shape[1]
     is_first = np.ones(ascending.shape, bool)
     np.not_equal(ascending[:, 1:], ascending[:, :-1], out=is_first[:, 1:])
@@ -35,7 +35,7 @@ def _sorted(rows: np.ndarray, stable: bool) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _variances(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The variance within the chains, and the estimate of the whole that adds the variance between them."""
+    """The within-chain variance, and the estimate of the total variance that adds the between-chain variance."""
     n, means = chains.shape[2], np.mean(chains, 2)
     centred = chains - means[..., None]
     within = np.mean(np.vecdot(centred, centred), 1) / (n - 1)
@@ -43,7 +43,7 @@ def _variances(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _effective_size(chains: np.ndarray, within: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """Autocorrelations are added in pairs while those are positive, and made to fall (Geyer, 1992)."""
+    """The effective sample size, by Geyer's initial monotone sequence of paired autocorrelations (1992)."""
     _, m, n = chains.shape
     length = 1 << (2 * n - 1).bit_length()
     spectra = np.fft.rfft(chains - np.mean(chains, 2, keepdims=True), length)
@@ -66,7 +66,8 @@ def _of_block(draws: np.ndarray) -> np.ndarray:
     ascending, places = _sorted(np.ascontiguousarray(halves).reshape(len(halves), -1), stable=False)
     middle = ascending.shape[1] // 2
     median = np.mean(ascending[:, middle - 1 : middle + 1], 1, keepdims=True)
-    distances, order = _sorted(np.abs(ascending - median), stable=True)  # two runs, which a stable sort only merges
+    # Two monotone runs, which a stable sort only has to merge.
+    distances, order = _sorted(np.abs(ascending - median), stable=True)
     bulk = _scores(ascending, places).reshape(halves.shape)
     tails = _scores(distances, places.take(order)).reshape(halves.shape)
     (within, whole), (within_tails, whole_tails) = _variances(bulk), _variances(tails)
@@ -75,7 +76,8 @@ def _of_block(draws: np.ndarray) -> np.ndarray:
 
 
 def r_hat_and_ess(draws: np.ndarray) -> np.ndarray:
-    """``(2, size)`` from ``(chains, draws, size)``. Both are NaN for too few draws, and R-hat is for a constant."""
+    """R-hat and the effective sample size, of shape ``(2, size)``, from draws of shape ``(chains, draws, size)``. Both
+    are NaN if there are too few draws, and R-hat is NaN for a constant."""
     chains, count, size = draws.shape
     if count < FEWEST_DRAWS:
         return np.full((2, size), np.nan)

@@ -1,8 +1,9 @@
-"""The linear change of coordinates that makes a posterior look like a standard normal distribution.
+"""The metric (mass matrix) of NUTS: a linear change of coordinates that makes the posterior nearly standard normal.
 
-It is a scale for each coordinate, and a further one along each of a few directions. For a normal distribution the
-spread of the gradients is the reciprocal of that of the draws, so the root of their ratio gives a scale, and does so
-long before the draws have covered the distribution. For any other, that scale minimises the Fisher divergence.
+It is diagonal plus low rank: a scale for each coordinate, and a further factor along each of a few directions. For a
+normal distribution, the standard deviation of the gradients is the reciprocal of that of the draws. So the square root
+of their ratio gives a scale, long before the draws have covered the distribution. For any other distribution, that
+scale minimises the Fisher divergence.
 """
 
 from typing import NamedTuple
@@ -11,10 +12,9 @@ import numpy as np
 
 from flatgrad.ad.core.types import Array
 
-DENSE = 64  # the size up to which there is a direction for each coordinate
-DIRECTIONS = (
-    24  # beyond that size. From 26 on, OpenBLAS finds eigenvectors on threads that then compete with the chains
-)
+DENSE = 64  # up to this many coordinates, the metric may have full rank
+# The greatest rank beyond that. From 26 on, OpenBLAS finds eigenvectors on threads that compete with the chains.
+DIRECTIONS = 24
 
 
 class Metric(NamedTuple):
@@ -30,6 +30,7 @@ def unit_metric(size: int) -> Metric:
 
 
 def apply_low_rank(metric: Metric, vector: Array) -> Array:
+    """``vector``, scaled along each of the metric's directions by that direction's factor."""
     result = vector.copy()
     for k in range(metric.rank):
         result += (metric.factors[k] - 1) * (metric.directions[k] @ vector) * metric.directions[k]
@@ -37,7 +38,7 @@ def apply_low_rank(metric: Metric, vector: Array) -> Array:
 
 
 def _centred(rows: Array, used: Array) -> Array:
-    """Less their mean, and zero where they are not used. Equal rows give exact zeros."""
+    """The ``used`` rows minus their mean, with zeros for the others. Equal rows give exact zeros."""
     rows = np.where(used[:, None], rows - rows[np.argmax(used)], 0.0)
     return np.where(used[:, None], rows - np.sum(rows, 0) / np.sum(used), 0.0)
 
@@ -45,14 +46,14 @@ def _centred(rows: Array, used: Array) -> Array:
 def _scales(draws: Array, gradients: Array, used: Array, default: Array | float) -> Array:
     spread, slope = np.sum(_centred(draws, used) ** 2, 0), np.sum(_centred(gradients, used) ** 2, 0)
     variance = spread / np.sum(used)
-    # Where the density is flat or its log is linear, the gradients say nothing, so they may only add a little.
+    # Where the log density is flat or linear the gradients do not vary, so cap the scale by the spread of the draws.
     scale = np.minimum(np.sqrt(np.sqrt(spread / slope)), 100 * np.sqrt(variance))
     return np.where(np.isfinite(scale) & (scale > 0), scale, default)
 
 
 def _orthonormal(rows: Array) -> Array:
-    """By Gram-Schmidt, with zeros for a row that depends on those before it. LAPACK's QR would start threads of its
-    own, which compete with the chains'."""
+    """Orthonormalise rows by Gram-Schmidt, with zeros for a dependent row. LAPACK's QR would start threads that compete
+    with the chains."""
     result = np.zeros_like(rows)
     for k in range(len(rows)):
         row = rows[k] / np.max(np.abs(rows[k]))
@@ -72,15 +73,16 @@ def _directions(draws: Array, gradients: Array, count: int) -> Array:
     size = draws.shape[1]
     basis = np.eye(count, size)
     if count < size:
-        basis = np.cos(np.outer(np.arange(count) + 0.5, np.arange(size) + 0.5))  # no axis is left out
+        # A start with a component along every axis.
+        basis = np.cos(np.outer(np.arange(count) + 0.5, np.arange(size) + 0.5))
         for _ in range(3):
             basis = _orthonormal(times(basis))
     return np.linalg.eigh(times(basis) @ basis.T)[1].T @ basis
 
 
 def estimated(old: Metric, draws: Array, gradients: Array, count: int) -> Metric:
-    """From the first ``count`` rows. The directions come from the earlier half of them and their factors from the
-    later half, so that a direction which stood out by chance gets a factor near 1 and is dropped."""
+    """A metric from the first ``count`` rows. The directions come from the earlier half of them and the factors from
+    the later half, so that a direction which stood out by chance gets a factor near 1 and is dropped."""
     rows = np.arange(len(draws))
     early, late = rows < count // 2, (rows >= count // 2) & (rows < count)
     scale = _scales(draws, gradients, early | late, old.scale)
@@ -91,5 +93,5 @@ def estimated(old: Metric, draws: Array, gradients: Array, count: int) -> Metric
     factors = _scales(draws @ directions.T, gradients @ directions.T, late, 1.0)
     gains = np.abs(np.log(factors))
     order = np.argsort(-gains)
-    least = 1.6 if len(scale) > DIRECTIONS else 1.2  # a long direction costs more, and is known less well
+    least = 1.6 if len(scale) > DIRECTIONS else 1.2  # in high dimensions a direction costs more, and is less certain
     return Metric(scale, directions[order], factors[order], int(np.sum(gains > np.log(least))))

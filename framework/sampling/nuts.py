@@ -14,7 +14,7 @@ from flatgrad.ad.numpy import random
 from flatgrad.sampling.metric import Metric, apply_low_rank
 
 Density = Callable[[Array], tuple[float, Array]]  # gives the log density and its gradient
-DIVERGENCE = 1000.0  # the error in the energy at which a trajectory is given up
+DIVERGENCE = 1000.0  # the energy error at which a trajectory counts as divergent
 
 
 class Point(NamedTuple):
@@ -24,7 +24,7 @@ class Point(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Of one transition, under ArviZ's names."""
+    """The statistics of one transition, under ArviZ's names."""
 
     acceptance_rate: float
     diverging: bool
@@ -36,17 +36,18 @@ class Statistics(NamedTuple):
 
 
 def _is_u_turn(first: Array, last: Array, total: Array) -> bool:
-    """Whether a stretch with these momenta at its ends, and this sum of momenta, has begun to shrink."""
+    """The U-turn criterion for a subtrajectory, from the momenta at its two ends and the sum of all its momenta."""
     return (np.dot(first, total) <= 0) | (np.dot(last, total) <= 0)
 
 
 def transition(
     density: Density, metric: Metric, start: Point, key: Key, step: float, max_depth: int, momenta: Array
 ) -> tuple[Point, Statistics]:
-    """The next point of a chain. ``momenta`` is room for ``(max_depth + 1, 3, size)`` numbers.
+    """One NUTS transition. ``momenta`` is scratch space of shape ``(max_depth + 1, 3, size)``.
 
-    The points are counted in binary. For each 1 in the count, ``momenta`` holds the first momentum, the last and the
-    sum of a finished subtree, and a carry joins two subtrees. The whole trajectory is the highest of them.
+    The tree is built without recursion, by counting its points in binary. For each 1 bit of the count, ``momenta``
+    holds the first momentum, the last and the sum of a finished subtree, and a carry merges two subtrees. The highest
+    bit stands for the whole trajectory.
     """
     momentum = random.normal(random.fold_in(key, 0), start.position.shape)
     position, force = start.position, apply_low_rank(metric, metric.scale * start.gradient)
@@ -86,7 +87,7 @@ def transition(
             first, total, level = momentum.copy(), momentum.copy(), 0
             while steps >> level & 1 and not turned:
                 before_first, before_last, before_total = momenta[level]
-                # The two stretches that overlap the joint catch a turn that falls between the halves.
+                # Two extra checks across the joint catch a U-turn that falls between the halves.
                 turned = _is_u_turn(before_first, first, before_total + first)
                 turned |= _is_u_turn(before_last, momentum, before_last + total)
                 first, total = before_first.copy(), before_total + total
@@ -96,7 +97,7 @@ def transition(
             is_valid = not turned or level > depth
 
         if is_valid:
-            if coins[1] < np.exp(np.minimum(new_weight - log_weight, 0.0)):  # this favours the newer half
+            if coins[1] < np.exp(np.minimum(new_weight - log_weight, 0.0)):  # biased progressive sampling
                 chosen, chosen_energy = candidate, candidate_energy
             log_weight = np.logaddexp(log_weight, new_weight)
             depth += 1

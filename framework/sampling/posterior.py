@@ -27,7 +27,7 @@ def _label(name: str, index: tuple[int, ...]) -> str:
 
 
 def _moments(draws: np.ndarray) -> list[str]:
-    """The mean, the standard deviation and three quantiles, to the place of the deviation's third digit."""
+    """The mean, the standard deviation and three quantiles, rounded at the third significant digit of the deviation."""
     with np.errstate(all="ignore"):
         numbers = np.array([np.mean(draws), np.std(draws), *np.quantile(draws, [0.05, 0.5, 0.95])])
         sizes = np.floor(np.log10([numbers[1], np.max(np.abs(numbers))]))
@@ -39,8 +39,8 @@ def _moments(draws: np.ndarray) -> list[str]:
 
 
 def diagnosed(draws: np.ndarray) -> np.ndarray:
-    """R-hat and the effective size of each element of ``(chains, draws, ...)``, stacked. Of a complex one they are the
-    worse of those of its two parts."""
+    """R-hat and the effective sample size, stacked, for each element of draws of shape ``(chains, draws, ...)``. A
+    complex element gets the worse values of its two parts."""
     if draws.dtype.kind == "c":
         real, imaginary = diagnosed(draws.real), diagnosed(draws.imag)
         return np.stack([np.fmax(real[0], imaginary[0]), np.fmin(real[1], imaginary[1])])
@@ -51,12 +51,23 @@ def diagnosed(draws: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Posterior:
-    """The draws of ``sample``, and how far they can be trusted. It prints as a table.
+    """The result of ``sample``: the draws and their convergence diagnostics. It prints as a table.
 
-    ``draws`` is a tree like the parameters, whose arrays have the shape ``(chains, draws, ...)``. ``r_hat`` and ``ess``
-    are trees of the rank-normalised split R-hat and the bulk effective sample size. ``divergences`` counts the draws
-    whose trajectory was given up. ``stats`` has arrays of shape ``(chains, draws)``: ``acceptance_rate``,
-    ``diverging``, ``energy``, ``lp``, ``n_steps``, ``step_size`` and ``tree_depth``.
+    Attributes:
+        draws: A tree like the parameters, whose arrays have the shape ``(chains, draws, ...)``.
+        r_hat: A tree like the parameters, with the rank-normalised split R-hat of each element (Vehtari et al., 2021).
+            A value above 1.05 means that the chains have not mixed.
+        ess: A tree like the parameters, with the bulk effective sample size of each element.
+        divergences: The number of draws whose trajectory diverged.
+        stats: A dict of arrays of shape ``(chains, draws)``: ``acceptance_rate``, ``diverging``, ``energy``, ``lp``,
+            ``n_steps``, ``step_size`` and ``tree_depth``.
+
+    Examples:
+        >>> draws, stats = {"x": np.array([[1.0, 3.0]])}, {"lp": np.zeros((1, 2))}
+        >>> fg.Posterior(draws, {"x": np.array(1.0)}, {"x": np.array(2.0)}, 0, stats)
+           mean    sd    5%   50%   95%  ess  r_hat
+        x  2.00  1.00  1.10  2.00  2.90    2  1.000
+        chains: 1, draws in each: 2, divergences: 0
     """
 
     draws: Any
@@ -79,8 +90,14 @@ class Posterior:
                 yield [f"({len(indices) - most} more)", *[""] * 7]
 
     def summary(self, rows: int | None = None) -> str:
-        """A table of each element's mean, standard deviation, quantiles, ``ess`` and ``r_hat``, with at most ``rows``
-        for one array."""
+        """Tabulate the mean, standard deviation, quantiles, ``ess`` and ``r_hat`` of each element.
+
+        Args:
+            rows: The most elements to show of each array. None shows all.
+
+        Returns:
+            The table, as text.
+        """
         table = list(self._rows(rows))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in table]
@@ -92,7 +109,12 @@ class Posterior:
         return self.summary(_SHOWN) if is_one else f"Posterior(draws={self.draws!r}, ...)"
 
     def to_arviz(self) -> Any:
-        """The draws and ``stats`` for ArviZ, which must be installed. A variable's name is its dotted path."""
+        """Convert the draws and ``stats`` for ArviZ, which must be installed.
+
+        Returns:
+            The result of ``arviz.from_dict``, with the groups ``posterior`` and ``sample_stats``. A variable's name is
+            its dotted path in the tree.
+        """
         try:
             import arviz
         except ModuleNotFoundError as error:
@@ -103,7 +125,7 @@ class Posterior:
 
 
 def convergence_warnings(posterior: Posterior) -> Iterator[str]:
-    """The reasons not to trust the draws."""
+    """A message for each reason to distrust the draws."""
     if lost := [name for name, draws in _by_name(posterior.draws).items() if not np.isfinite(draws).all()]:
         yield f"the draws of {lost[0]} have overflowed, so the density may not be normalisable. Give it a proper prior"
     r_hats = {name: np.nan_to_num(r, nan=0, posinf=np.inf) for name, r in _by_name(posterior.r_hat).items() if r.size}
@@ -112,7 +134,7 @@ def convergence_warnings(posterior: Posterior) -> Iterator[str]:
         index = tuple(map(int, np.unravel_index(np.argmax(r_hats[name]), np.shape(r_hats[name]))))
         yield (
             f"the chains have not mixed: r_hat of {_label(name, index)} is {worst:.3g}. Give them more warmup and "
-            "draws, and look for several modes or a parameter that the density leaves open"
+            "draws, and look for several modes or a parameter that is not identified"
         )
     if posterior.divergences:
         yield (

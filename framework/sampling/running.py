@@ -33,10 +33,10 @@ from flatgrad.training.coordinates import Coordinates, as_parameters, cached_per
 from flatgrad.training.fitting import require_trainable
 from flatgrad.training.stepping import one_number
 
-LogDensity = Callable[..., object]
+LogDensity = Callable[..., Scalar]
 Advance = Callable[[ChainState, int], tuple[ChainState, np.ndarray, np.ndarray]]
-CAPACITY = 256  # iterations in one compiled call
-INTERVAL = 0.1  # seconds for such a call, after which the bar moves and Ctrl-C is heard
+CAPACITY = 256  # the most iterations in one compiled call
+INTERVAL = 0.1  # the target duration of a call in seconds; the bar and Ctrl-C are served between calls
 
 
 def _of_vector(log_density: LogDensity, space: Coordinates, args: tuple[Tree, ...], x: Array) -> Scalar:
@@ -48,8 +48,8 @@ def _of_vector(log_density: LogDensity, space: Coordinates, args: tuple[Tree, ..
 def _recorded(function: Callable[[Array], Scalar], size: int) -> Density:
     """The value and the gradient, recorded once, with NaN where a solve fails.
 
-    The gradient only steers a trajectory, and the value decides what is accepted. So a differential equation takes the
-    steps that it would take for its value alone.
+    The gradient only steers a trajectory, and the value decides what is accepted. So the gradient needs no error
+    control, and a differential equation takes the steps that its value alone needs.
     """
     types = [ArrayType((size,), np.dtype(float))]
     value = without_probes(stage(lambda x: [to_value(function(to_user(x)))], types, "sample"))
@@ -66,7 +66,8 @@ def _compiled(space: Coordinates, strict: bool) -> Callable[..., tuple[ChainStat
     alone, turn = jit(evaluate, 0), threading.Lock()
 
     def in_python(log_density: LogDensity, args: tuple[Tree, ...], x: Array) -> tuple[float, Array]:
-        """After a fallback the density may still compile by itself. If not, it need not be safe for threads."""
+        """The density when the sampler has fallen back to Python. It may still compile by itself. If it does not, it
+        may not be thread-safe, hence the lock."""
         try:
             with turn, deterministic("sample"):
                 return alone(log_density, args, x)
@@ -86,7 +87,7 @@ def _compiled(space: Coordinates, strict: bool) -> Callable[..., tuple[ChainStat
 
 
 def _refuse_start(function: Callable[[Array], Scalar], space: Coordinates) -> NoReturn:
-    """A solve that fails there raises its own error."""
+    """Raise an error that says why the starting point is invalid. A solve that fails there raises its own."""
     both = value_and_grad(function)
     with np.errstate(all="ignore"):
         value, gradient = both(space.start)
@@ -98,7 +99,8 @@ def _refuse_start(function: Callable[[Array], Scalar], space: Coordinates) -> No
 
 
 def _on_threads(run: Advance, chains: list[ChainState], warmup: int, draws: int, progress: bool) -> list[np.ndarray]:
-    """The positions and the statistics after the warm-up. How the iterations are cut into calls changes neither."""
+    """Run the chains, and return the positions and the statistics after the warm-up. Neither depends on how the
+    iterations are divided among calls."""
     from tqdm.auto import tqdm
 
     size, total, stop = len(chains[0].point.position), warmup + draws, threading.Event()
@@ -117,7 +119,8 @@ def _on_threads(run: Advance, chains: list[ChainState], warmup: int, draws: int,
             done += count
             count = max(min(int(count * INTERVAL / (time.perf_counter() - began + 1e-6)), CAPACITY), 1)
 
-    threads = 1 if state.is_jit_off or state.nans else min(len(chains), thread_count())  # those are a thread's own
+    # Those debugging modes are thread-local..
+    threads = 1 if state.is_jit_off or state.nans else min(len(chains), thread_count())
     with bar, concurrent.futures.ThreadPoolExecutor(threads) as pool:
         try:
             if threads == 1:
@@ -209,24 +212,41 @@ def sample(
     progress: bool = True,
     strict: bool = False,
 ) -> Posterior:
-    """Draws from the distribution whose density is proportional to ``exp(log_density(params, *args))``, by NUTS.
+    """Sample from the density proportional to ``exp(log_density(params, *args))`` with the No-U-Turn Sampler.
 
-    Each of the ``chains`` starts near ``params``, adapts its step size and its metric for ``warmup`` iterations, and
-    then gives ``draws``. They run on threads, and depend only on ``key``, which may also be a seed. ``support`` gives
-    the constraints of leaves by name; the log density and the result have the constrained values. A higher
-    ``target_accept`` gives shorter steps, and a trajectory has fewer than ``2**max_depth`` of them. ``progress`` shows
-    a bar, and ``strict`` is that of ``jit``.
+    It is NUTS (Hoffman and Gelman, 2014) with multinomial sampling (Betancourt, 2017). The chains are compiled and run
+    on threads, and their draws depend only on ``key``. A point where the density is not finite or a solve fails is
+    rejected, and counts as a divergence. Divergences, and chains that have not mixed, give a RuntimeWarning.
 
-    A point where the density is not finite or a solve fails is rejected, and counts as a divergence. Divergences, and
-    chains that have not mixed, give a RuntimeWarning.
+    Args:
+        log_density: ``log_density(params, *args)``, which returns a real scalar. It need not be normalised, and must be
+            deterministic.
+        params: The point near which the chains start: any tree or a ComponentArray. Integer leaves stay fixed.
+        *args: Further arguments of ``log_density``.
+        key: A key from ``flatgrad.random``, or an integer seed.
+        draws: The number of draws that each chain returns.
+        warmup: The number of iterations before those, in which a chain adapts its step size and its metric.
+        chains: The number of chains.
+        support: Constraints from ``flatgrad.constraints``, by the name of the leaf. The log density and the result see
+            the constrained values, and the log Jacobian is added automatically.
+        target_accept: The mean acceptance rate at which the warm-up aims. A higher one gives shorter steps.
+        max_depth: A trajectory has fewer than ``2**max_depth`` steps. It is at most 20.
+        progress: Whether to show a progress bar.
+        strict: Whether a density that cannot be compiled is an error, as for ``jit``.
 
-    >>> from flatgrad import constraints
-    >>> def log_density(p, counts):
-    ...     return np.sum(counts * np.log(p["rate"]) - p["rate"])
-    >>> support, counts = {"rate": constraints.positive}, np.array([3.0, 5.0, 4.0, 7.0])
-    >>> posterior = sample(log_density, {"rate": 1.0}, counts, key=0, support=support, progress=False)
-    >>> posterior.draws["rate"].shape, round(posterior.draws["rate"].mean())
-    ((4, 1000), 5)
+    Returns:
+        A ``Posterior``.
+
+    Raises:
+        ValueError: If the log density or its gradient is not finite at ``params``.
+
+    Examples:
+        >>> def log_density(p, counts):
+        ...     return np.sum(counts * np.log(p["rate"]) - p["rate"])
+        >>> support, counts = {"rate": fg.constraints.positive}, np.array([3.0, 5.0, 4.0, 7.0])
+        >>> posterior = fg.sample(log_density, {"rate": 1.0}, counts, key=0, support=support, progress=False)
+        >>> posterior.draws["rate"].shape, round(posterior.draws["rate"].mean())
+        ((4, 1000), 5)
     """
     if not callable(log_density):
         raise TypeError(f"log_density must be a function of the parameters, not a {type(log_density).__name__}")

@@ -23,7 +23,7 @@ class NeuralSDE(Layer):
         diffusion: The layer that computes the diffusion, in the shape that the ``noise`` option needs.
         tspan: The pair ``(t0, t1)``.
         dt: The step size.
-        **options: Further keyword arguments of `solve`.
+        **options: Further keyword arguments of ``solve``.
 
     Examples:
         >>> layer = fg.sde.NeuralSDE(fg.layers.Dense(2, 2), fg.layers.Dense(2, 2, np.tanh), (0, 1), dt=0.25)
@@ -50,7 +50,8 @@ class NeuralSDE(Layer):
             x: The state at ``t0``.
             params: The parameters of ``drift`` and ``diffusion``, under those names.
             state: The layer state, with the key.
-            **options: Keyword arguments of `solve`, which override the layer's for this call. ``key`` replaces the key
+            **options: Keyword arguments of ``solve``, which override the layer's for this call. ``key`` replaces the
+            key
                 from the state.
 
         Returns:

@@ -1,4 +1,4 @@
-"""Solvers that sit inside a model. They iterate without derivatives, and get them from the implicit function theorem.
+"""Solvers for use inside a model. They iterate without derivatives, which come from the implicit function theorem.
 
-``roots`` and ``fitting`` are the public functions, on trees. The others work on vectors of values.
+roots.py and fitting.py have the public functions, which take trees. The other files work on flat vectors of values.
 """

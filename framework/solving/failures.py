@@ -1,4 +1,5 @@
-"""Trial points of a search. One at which a solve inside the function fails is a point to back off from."""
+"""Turns numerical failures inside a function into NaN, so that a search can back off from the point that caused
+them."""
 
 import functools
 import re
@@ -19,7 +20,7 @@ from flatgrad.ad.primitives.effects import Guard, check, example_error, host_cal
 from flatgrad.ad.primitives.eigen import Eigvals
 from flatgrad.ad.primitives.spectra import Spectrum
 
-# Python and SciPy have no classes for these.
+# Numerical failures that Python and SciPy report as a plain ValueError or RuntimeError.
 _MESSAGES = re.compile(
     "math domain error|expected a (nonnegative|positive) input|expected a number (in range|between)"
     "|must not contain infs or NaNs|must have different signs|[Ff]ailed to converge|is exactly singular"
@@ -27,25 +28,25 @@ _MESSAGES = re.compile(
 
 
 def is_numerical(error: BaseException | None) -> bool:
-    """Whether an error says that there is no result at this point, and not that the program is wrong."""
+    """Whether an error means that the function has no value at this point, and not that the program has a bug."""
     if isinstance(error, ConvergenceError | np.linalg.LinAlgError | ArithmeticError):
         return True
     return type(error) in (ValueError, RuntimeError) and bool(_MESSAGES.search(str(error)))
 
 
 def note_nan_origin(error: Exception, origin: Callable[[], str]) -> None:
-    """Give the error of a solve that a NaN has stopped a note on where that arose."""
+    """If a NaN stopped a solve, add a note to its error that says where the NaN arose."""
     if isinstance(error, ConvergenceError) and re.search(r"\b(nan|NaN)\b", str(error)) and (clause := origin()):
         error.add_note(clause.removeprefix("; "))
 
 
 def _is_numerical_check(node: Node) -> bool:
-    """Whether this is a check that a search may fail. A guard is left alone, since Python would get past it."""
+    """Whether the node is a check that raises a numerical failure. A guard is not: after a miss, Python carries on."""
     return node.primitive is check and not isinstance(node.params["error"], Guard) and is_numerical(example_error(node))
 
 
 def _needs_finite(node: Node) -> bool:
-    """Whether this is a decomposition that has no C of its own: NumPy's raises on NaN."""
+    """Whether the node is a decomposition without a C routine, which calls NumPy and so raises on NaN."""
     is_decomposition = isinstance(node.primitive, Decomposition | Spectrum | Eigvals)
     return is_decomposition and not node.primitive.routine(*map(type_of, node.inputs), **node.params)
 
@@ -55,7 +56,8 @@ def _may_fail(graph: Graph) -> bool:
 
 
 def _while_ok(ok: Value, node: Node, run: Callable[[], Values]) -> Values:
-    """The flag and the node's results, which are zero after a failure: a loop might never end on what that left."""
+    """``run()`` if nothing has failed so far. Otherwise a false flag and zeros, since a loop might never end on the
+    values that a failure leaves."""
     if ok is TRUE:
         return run()
     return run_cond(ok, run, lambda: [~TRUE, *(zeros(type_of(var)) for var in node.outputs)])
@@ -65,7 +67,8 @@ def _loop(node: Node, args: Values) -> Values:
     options = {name: node.params[name] for name in ("reverse", "most")}
     sizes = node.params["sizes"]
     p = sizes.operands(args)
-    may_stop = not (options["reverse"] or sizes.results(node.outputs)[2])  # else others rely on the count
+    # Otherwise later code relies on the number of iterations.
+    may_stop = not (options["reverse"] or sizes.results(node.outputs)[2])
 
     def body(i: Value, carry: Values, x: Values) -> Iteration:
         ok, *outs = _flagged(node.graphs[0], [*p.constants, i, *carry[1:], *x], TRUE if may_stop else carry[0])
@@ -89,7 +92,7 @@ def _host_call(node: Node, args: Values) -> Values:
 
 
 def _nested(node: Node, args: Values) -> Values:
-    """A flag, and then the results of a node."""
+    """A success flag, followed by the results of a node that has subgraphs or effects, or calls Python."""
     if node.primitive is host_call:
         return _host_call(node, args)
     if not any(map(_may_fail, node.graphs)):
@@ -107,7 +110,7 @@ def _nested(node: Node, args: Values) -> Values:
 
 
 def _flagged(graph: Graph, args: Values, ok: Value = TRUE) -> list[Value]:
-    """Whether every solve has succeeded, and then the graph's results."""
+    """Evaluate a graph without raising numerical failures. Returns a success flag, followed by the results."""
     values = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
         operands = node.operands(values)
@@ -125,7 +128,7 @@ def _flagged(graph: Graph, args: Values, ok: Value = TRUE) -> list[Value]:
 
 
 def nan_on_failure(function: Closure) -> Closure:
-    """The function of a vector, with NaN in place of the error of a failed solve. It is not for differentiating."""
+    """The function, returning NaN where it would raise a numerical failure. It must not be differentiated."""
     if not _may_fail(function.graph):
         return function
 

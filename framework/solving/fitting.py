@@ -27,8 +27,23 @@ from flatgrad.solving.vectors import Unknowns, joined
 
 
 class LeastSquaresFit(NamedTuple):
-    """What ``least_squares`` found. ``covariance`` is laid out as a Hessian is, and ``cost`` is half the sum of the
-    squared ``residuals``, which are one vector."""
+    """The result of ``least_squares``: a named tuple, and so a tree.
+
+    Attributes:
+        params: The tree at the minimum.
+        standard_errors: A tree like ``params``, with the square roots of the diagonal of the covariance.
+        covariance: The covariance of the parameters, as a tree of trees laid out like the result of ``hessian``. It is
+            infinite if the data do not determine them.
+        cost: Half the sum of the squared residuals.
+        residuals: The residuals at the minimum, as one vector.
+        steps: The number of iterations.
+        converged: Whether the tolerance was met.
+
+    Examples:
+        >>> fit = fg.least_squares(lambda mean: mean - np.array([1.0, 3.0]), 0.0)
+        >>> round(float(fit.params), 6), round(float(fit.standard_errors), 6), round(float(fit.cost), 6)
+        (2.0, 1.0, 1.0)
+    """
 
     params: Any
     standard_errors: Any
@@ -40,7 +55,8 @@ class LeastSquaresFit(NamedTuple):
 
 
 def _bound(unknowns: Unknowns, support: Support, given: Tree, default: float) -> Value:
-    """In the order of the unknowns, which for a ComponentArray is that of its components, each tied one once."""
+    """One side of the bounds, as a vector in the order of the unknowns. For a ComponentArray that is the order of its
+    components, with each tied one once."""
     limits = iter(support.limits(given, "bounds"))
 
     def filled(leaf: Any) -> Any:
@@ -68,6 +84,7 @@ def _box(unknowns: Unknowns, support: Support, bounds: tuple[Tree, Tree]) -> min
 
 
 def _by_name(unknowns: Unknowns, matrix: Value) -> Tree:
+    """A matrix over the unknowns as a tree of trees of blocks, laid out like a Hessian."""
     flat, rows = unknowns.flat, []
     leaves = [(slice(*ends), own) for ends, own in zip(itertools.pairwise(unknowns.edges), unknowns.types, strict=True)]
     for row, first in leaves:
@@ -77,7 +94,7 @@ def _by_name(unknowns: Unknowns, matrix: Value) -> Tree:
 
 
 def _propagated(constrain: Closure, x: Value, covariance: Value) -> tuple[Value, Value]:
-    """The constrained values, and to first order their covariance."""
+    """The constrained values, and their covariance by the delta method."""
     transposed, is_known = linear.columns(constrain, x), np.all(np.isfinite(covariance))
     carried = transposed.T @ np.where(is_known, covariance, 0) @ transposed
     return constrain(x)[0], np.where(is_known, carried, np.inf)
@@ -86,7 +103,7 @@ def _propagated(constrain: Closure, x: Value, covariance: Value) -> tuple[Value,
 def least_squares(
     residuals: Callable[..., Tree],
     params: Tree,
-    *args: object,
+    *args: Tree,
     bounds: tuple[Tree, Tree] | None = None,
     support: Tree = None,
     absolute_sigma: bool = False,
@@ -95,19 +112,40 @@ def least_squares(
     max_steps: int = 1000,
     throw: bool = True,
 ) -> LeastSquaresFit:
-    """The real tree that minimises the sum of squares of ``residuals(params, *args)``, by Levenberg-Marquardt.
+    """Minimise the sum of squares of ``residuals(params, *args)`` by the Levenberg-Marquardt method.
 
-    Each of ``bounds=(lower, upper)`` is a number, None or a tree like ``params``, whose dicts may leave names out.
-    ``support`` keeps leaves in a set of ``flatgrad.constraints``, by name; the function and the result have their
-    constrained values. The covariance is the inverse of JᵀJ times the variance of the residuals, or times one with
-    ``absolute_sigma``. Tolerances, derivatives and failure are as for ``root``, and the flag is ``converged``.
+    The covariance is s² (JᵀJ)⁻¹, where J is the Jacobian of the m residuals r with respect to the n parameters, and s²
+    = rᵀr / (m - n). It works under ``jit`` and ``vmap``. Derivatives with respect to ``args``, and to whatever the
+    function closes over, come from the implicit function theorem.
 
-    >>> t, y = np.array([0.0, 1.0, 2.0]), np.array([1.0, 3.1, 4.9])
-    >>> fit = least_squares(lambda p: p["a"] + p["b"] * t - y, {"a": 0.0, "b": 0.0})
-    >>> print(f"{fit.params['b']:.3f} +- {fit.standard_errors['b']:.3f}")
-    1.950 +- 0.087
+    Args:
+        residuals: ``residuals(params, *args)``, which returns any tree of numbers.
+        params: The initial guess: a tree of real numbers and arrays. Integers become floats.
+        *args: Further arguments of ``residuals``.
+        bounds: The pair ``(lower, upper)``. Each is a number, None, or a tree like ``params`` whose dicts may leave
+            names out.
+        support: Constraints from ``flatgrad.constraints``, by the name of the leaf. The function and the result see the
+            constrained values.
+        absolute_sigma: Whether the residuals are already divided by their standard deviations, so that s² = 1.
+        rtol: The relative tolerance. The fit has converged when an undamped step is within ``atol + rtol *
+            abs(params)``. The default is the square root of the machine epsilon.
+        atol: The absolute tolerance.
+        max_steps: The limit on iterations.
+        throw: Whether a failure raises an error. Otherwise it makes the result's ``converged`` false.
+
+    Returns:
+        A ``LeastSquaresFit``.
+
+    Raises:
+        ConvergenceError: If the fit does not converge and ``throw`` is true, or if a failed fit is differentiated.
+
+    Examples:
+        >>> t, y = np.array([0.0, 1.0, 2.0]), np.array([1.0, 3.1, 4.9])
+        >>> fit = fg.least_squares(lambda p: p["a"] + p["b"] * t - y, {"a": 0.0, "b": 0.0})
+        >>> print(f"{fit.params['b']:.3f} +- {fit.standard_errors['b']:.3f}")
+        1.950 +- 0.087
     """
-    if support is not None:  # as for all the unknowns, integers become floats
+    if support is not None:  # convert integers to floats before the constraints see them
         params = (given := Unknowns(params, "least_squares")).tree(given.start)
     sets = Support(params, support)
     unknowns = Unknowns(sets.free(sets.params), "least_squares")

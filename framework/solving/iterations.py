@@ -1,4 +1,4 @@
-"""Newton's method with a line search, and Anderson's acceleration, on vectors."""
+"""Newton's method with a line search, and Anderson acceleration, on flat vectors."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ from flatgrad.solving.failures import nan_on_failure
 from flatgrad.solving.linear import quiet
 from flatgrad.solving.vectors import count, iterate, largest, length
 
-_SHORTEST = 2.0**-60  # fraction of a Newton step
-_MEMORY = 6  # earlier steps that Anderson's method mixes
+_SHORTEST = 2.0**-60  # the smallest fraction of a Newton step that the line search tries
+_MEMORY = 6  # the number of earlier steps that Anderson acceleration mixes
 
 
 class Tolerance(NamedTuple):
@@ -23,7 +23,7 @@ class Tolerance(NamedTuple):
     max_steps: int
 
     def allows(self, change: Value, x: Value, start: Value) -> Value:
-        """Whether a change is negligible for each element, or is rounding beside the largest."""
+        """Whether each element of ``change`` is within the tolerance, or within the rounding error of the largest x."""
         noise = 4 * self.epsilon * np.maximum(largest(x), self.epsilon**0.5 * largest(start))
         return np.all(np.abs(change) <= self.rtol * np.abs(x) + (self.atol + noise), axis=0)
 
@@ -36,7 +36,8 @@ class Iterate(NamedTuple):
 
 
 class _NewtonState(NamedTuple):
-    """A step that failed is undone after the loop, so that the next Jacobian need not wait for the residual."""
+    """The carry of Newton's method. A failed step is undone only after the loop, so that the next Jacobian does not
+    depend on the residual and need not wait for it."""
 
     steps: Value
     x: Value
@@ -54,8 +55,11 @@ class _Candidate(NamedTuple):
 
 
 def newton(function: Closure, start: Value, solver: LinearSolver, tolerance: Tolerance) -> Iterate:
-    """A small step means convergence only if the residual follows it down, or is rounding that cannot fall.
-    Beside a singularity the steps are small too, but the residual creeps."""
+    """Find a root by Newton's method with a backtracking line search.
+
+    A small step means convergence only if the residual also halves, or is at rounding level and cannot decrease. Near a
+    singularity the steps are small too, but the residual decreases slowly.
+    """
     one = start.dtype.type(1)
 
     def step(s: _NewtonState) -> tuple[Value, _NewtonState]:
@@ -94,11 +98,12 @@ class _AndersonState(NamedTuple):
     residual: Value
     converged: Value
     moves: Value  # the latest changes of x + residual, by rows
-    changes: Value  # and of the residual, scaled to unit length
+    changes: Value  # the latest changes of the residual, scaled to unit length
 
 
 def anderson(function: Closure, start: Value, tolerance: Tolerance) -> Iterate:
-    """For a function that gives ``g(x) - x``. A mixed step that makes matters much worse gives way to ``g(x)``."""
+    """Find a fixed point of g, given the function ``g(x) - x``. If a mixed step more than doubles the residual, it is
+    rejected and the history is cleared, so that the next step is a plain ``g(x)``."""
     memory, dtype = min(_MEMORY, len(start)), start.dtype
     ridge = tolerance.epsilon**0.5 * np.eye(memory, dtype=dtype)
 

@@ -1,4 +1,4 @@
-"""Solves with the Jacobian of a recorded function: by dense factors, by sparse factors, or by GMRES."""
+"""Linear solves with the Jacobian of a recorded function: by dense LU, by sparse LU, or by GMRES."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -24,18 +24,19 @@ from flatgrad.solving.vectors import count, iterate, length
 
 Kind = Literal["auto", "dense", "sparse", "krylov"]
 
-_ALWAYS_DENSE = 128  # unknowns
-_EVER_DENSE = 3000
+_ALWAYS_DENSE = 128  # up to this many unknowns, "auto" does not look for sparsity
+_EVER_DENSE = 3000  # above this many, it uses GMRES for a Jacobian that is not sparse
 _RESTART = 50  # the dimension of a Krylov space
 _RESTARTS = 200
 
 
 def quiet(function: Closure) -> Closure:
-    """The function for its derivatives, which repeat no effects and pass through custom_vjp in either mode."""
+    """The function prepared for differentiation: its effects are removed, and ``custom_vjp`` works in both modes."""
     return Closure(within_rule(without_effects(function.graph)), function.captured)
 
 
 def pushed(function: FlatFunction, x: Value, tangent: Value) -> Value:
+    """The Jacobian-vector product at ``x``."""
     (value,), (moved,) = jvp_flat(function, [x], [tangent])
     return or_zeros(moved, value)
 
@@ -74,7 +75,8 @@ def _with_row(matrix: Value, i: Value, row: Value) -> Value:
 
 
 def _cycle(apply: Callable[[Value], Value], unit: Value, goal: Value) -> Value:
-    """The vector of a Krylov space that best solves for a unit vector. The space grows until it meets the goal."""
+    """One cycle of GMRES: the vector of a Krylov space that minimises the residual for the right-hand side ``unit``.
+    The space grows until that residual is below ``goal``."""
     most, dtype = min(len(unit), _RESTART), unit.dtype
     positions = np.arange(most + 1)
 
@@ -124,13 +126,14 @@ def gmres(apply: Callable[[Value], Value], b: Value, rtol: float) -> tuple[Value
 
 
 def product_with(function: Closure, x: Value, transpose: bool) -> Callable[[Value], Value]:
+    """The function that multiplies a vector by the Jacobian at ``x``, or by its transpose."""
     if not transpose:
         return lambda v: pushed(function, x, v)
     return lambda v: or_zeros(vjp_flat(function, [x], [True])[1]([v])[0], x)
 
 
 def krylov(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
-    """A linear system is one more equation, so its derivatives are implicit too."""
+    """Solve by GMRES. The linear system is itself an implicit equation, which gives the solve its derivatives."""
     epsilon = float(np.finfo(b.dtype).eps)
     y, error = gmres(product_with(frozen(function), stop_gradient(x), transpose), stop_gradient(b), epsilon**0.75)
     equation = stage(lambda v: [product_with(function, x, transpose)(v) - b], [type_of(b)])
@@ -147,11 +150,13 @@ def _stalled(line: str) -> ErrorMaker:
 
 
 def inexact(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
-    """GMRES as far as a step of Newton's method needs it. Where it stalls, the step is as good as it got."""
+    """GMRES to the loose tolerance that a Newton step needs. If it stalls, the result is its last iterate."""
     return gmres(product_with(function, x, transpose), b, 1e-4)[0]
 
 
 def chosen(function: Closure, kind: Kind) -> LinearSolver:
+    """The linear solver that ``linear_solver=`` names, or for ``"auto"`` one that suits the Jacobian's size and
+    sparsity."""
     by_name: dict[str, LinearSolver] = {"dense": dense, "sparse": sparse, "krylov": krylov}
     if kind != "auto":
         if kind not in by_name:

@@ -1,4 +1,4 @@
-"""Levenberg-Marquardt on vectors, and what every minimiser needs for its derivatives and its errors."""
+"""Levenberg-Marquardt on flat vectors, and the optimality conditions and covariance that all minimisers share."""
 
 from typing import NamedTuple
 
@@ -45,8 +45,9 @@ def half_square(residuals: Closure) -> Closure:
 
 
 def optimality(cost: Closure, x: Value, box: Limits | None, reach: Value | float) -> Closure:
-    """The equations of the minimum ``x``: an element stays on a bound that it presses on, and the gradient of the
-    others is zero. A bound counts if it is within ``reach``, and the element's own Newton step would cross it."""
+    """The optimality conditions at the minimum ``x``: an element with an active bound equals that bound, and the
+    gradient of the others is zero. A bound is active if it is within ``reach`` and the element's own Newton step would
+    cross it."""
     gradient = gradient_of(cost)
     if box is None:
         return gradient
@@ -61,7 +62,8 @@ def optimality(cost: Closure, x: Value, box: Limits | None, reach: Value | float
 
 
 def _jacobian(residuals: Closure, x: Value) -> Value:
-    """Transposed. A fit often starts just where the function takes a shortcut."""
+    """The transposed Jacobian, with limits taken at special points. A fit often starts exactly at one, such as a zero
+    for which the function has a separate branch."""
 
     def derive(f: FlatFunction, point: Values) -> Derivative:
         return Derivative(quiet(residuals)(*point), [columns(f, *point)])
@@ -74,8 +76,8 @@ def _solved(matrix: Value, b: Value) -> Value:
 
 
 def covariance(residuals: Closure, x: Value, absolute: bool) -> Value:
-    """The inverse of JᵀJ, times the variance of the residuals unless they are ``absolute``. It is infinite where the
-    data leave a parameter open. One step of refinement wins back the digits that forming JᵀJ loses."""
+    """The inverse of JᵀJ, times the variance of the residuals unless they are ``absolute``. It is infinite if the data
+    do not determine every parameter. One step of iterative refinement recovers the digits that forming JᵀJ loses."""
     (r,), transposed = quiet(residuals)(x), _jacobian(residuals, x)
     (n, m), identity = transposed.shape, np.eye(len(x), dtype=x.dtype)
     with np.errstate(all="ignore"):
@@ -96,7 +98,7 @@ class Descent(NamedTuple):
     converged: Value
     damping: Value
     scale: Value  # the greatest length so far of each column of the Jacobian
-    gain: Value  # what an undamped step last promised
+    gain: Value  # the decrease that the last undamped step predicted
 
 
 class _Damped(NamedTuple):
@@ -107,10 +109,10 @@ class _Damped(NamedTuple):
 
 
 def levenberg_marquardt(function: Closure, start: Value, box: Limits | None, tolerance: Tolerance) -> Descent:
-    """With Moré's scaling and Nielsen's update of the damping. Elements that press on a bound sit out a step.
+    """Minimise with Moré's scaling and Nielsen's damping update. Elements at an active bound are frozen for a step.
 
-    Convergence is judged by the undamped step, since a damped one is small anywhere. Near the minimum, rounding hides
-    the fall of the cost, so steps are taken on trust for as long as they shrink.
+    Convergence is judged by the undamped step, since a heavily damped one is small anywhere. Near the minimum, rounding
+    hides the decrease of the cost, so steps are accepted without that test for as long as they shrink.
     """
     dtype, epsilon = start.dtype, tolerance.epsilon
     identity = np.eye(len(start), dtype=dtype)

@@ -1,6 +1,6 @@
-"""Adaptive integrals over (0, 1), whose derivatives are adaptive integrals in turn, with error control of their own.
+"""Adaptive quadrature over (0, 1). A derivative is another adaptive integral, with its own error control.
 
-Differentiating under the integral sign fails only at a jump that moves with the parameters. That is an error.
+Differentiating under the integral sign fails only at a jump that moves with the parameters, which raises an error.
 """
 
 from typing import NamedTuple
@@ -43,7 +43,8 @@ def _rules() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 class Accuracy(NamedTuple):
-    """A derivative may be of any size, so its ``atol`` is None: its error is judged by the size of its integrand."""
+    """The settings of an integral. A derivative has no known scale, so its ``atol`` is None, and its error is measured
+    against the integral of the absolute value of its integrand."""
 
     rtol: float
     atol: float | None
@@ -60,7 +61,8 @@ class _Subdivision(NamedTuple):
 
 
 def _adaptive(f: Closure, floor: Value, accuracy: Accuracy) -> tuple[Value, Value, Value, Value]:
-    """For an integrand that gives a vector: the three sums of ``parts``, and whether the error is small enough."""
+    """Integrate a vector by bisecting the worst interval. Returns the integral, its error, the integral of the absolute
+    value, and whether the tolerance was met."""
     nodes, weights, differences = _rules()
 
     def on_halves(ends: Value) -> Value:
@@ -104,8 +106,8 @@ def _converged(f: Closure, floor: Value, accuracy: Accuracy) -> list[Value]:
     def failure(batch_index: tuple[int, ...], size: float) -> Exception:
         return ConvergenceError(
             f"{accuracy.line}: {what} did not converge{in_batch(batch_index)}; its error is {size:.3g}. It may "
-            "diverge, or need a higher limit or points at its singularities. One at a limit that moves needs forward "
-            "mode"
+            "diverge, or need a higher limit or points at its singularities. A singularity at a differentiated limit "
+            "needs forward mode"
         )
 
     require(converged, failure, largest(error))
@@ -113,7 +115,7 @@ def _converged(f: Closure, floor: Value, accuracy: Accuracy) -> list[Value]:
 
 
 def _has_moving_switch(graph: Graph, active: Flags) -> bool:
-    """Whether something discrete may depend both on an active parameter and on the last input."""
+    """Whether a discrete operation may depend both on an active parameter and on the variable of integration."""
     moved, along = set(select(graph.inputs[:-1], active)), {graph.inputs[-1]}
     for node in graph.nodes:
         reached = [group for group in (moved, along) if not group.isdisjoint(variables(node.inputs))]
@@ -134,7 +136,8 @@ def _is_discrete(node: Node) -> bool:
 
 
 def _require_no_jump(f: Closure, accuracy: Accuracy) -> None:
-    """With a weight that is zero at both ends, the slope integrates to zero unless there are jumps."""
+    """Raise if ``f`` jumps. Times a weight that is zero at both ends, its derivative integrates to zero unless it
+    does."""
 
     def weighted(t: Value) -> list[Value]:
         return [f(t)[0] * ((t * (1 - t)) ** 2 * np.exp(t))]
@@ -154,7 +157,8 @@ def _require_no_jump(f: Closure, accuracy: Accuracy) -> None:
 
 
 class Integral(HigherOrder):
-    """``(floor, *parameters) -> (integral, error)``. Its graph computes them, and ``integrand`` is for the rules."""
+    """The primitive ``(floor, *parameters) -> (integral, error)``. Its graph runs the quadrature, and its derivative
+    rules use ``integrand``. ``floor`` is an absolute error that a derivative may always have."""
 
     name = "integral"
 

@@ -40,23 +40,42 @@ def _result(unknowns: Unknowns, function: Closure, end: Iterate, solver: LinearS
 def root(
     f: Callable[..., Tree],
     x0: Tree,
-    *args: object,
+    *args: Tree,
     rtol: float | None = None,
     atol: float = 0.0,
     max_steps: int = 100,
     linear_solver: linear.Kind = "auto",
     throw: bool = True,
 ) -> Any:
-    """The tree ``x``, like ``x0``, with ``f(x, *args) == 0``, by Newton's method with a line search.
+    """Solve ``f(x, *args) == 0`` for ``x`` by Newton's method with a line search.
 
-    ``f`` returns any tree with as many numbers. The last step is within ``atol + rtol * abs(x)``; ``rtol`` defaults
-    to the root of the machine's precision, which leaves a simple root accurate to rounding. Derivatives, by ``args``
-    and by what ``f`` closes over, are implicit. A failure raises ConvergenceError, or with ``throw=False`` the result
-    is ``(x, converged)``.
+    It works under ``jit`` and ``vmap``. Derivatives with respect to ``args``, and to whatever ``f`` closes over, come
+    from the implicit function theorem: dx = -(∂f/∂x)⁻¹ (∂f/∂p) dp.
 
-    >>> from flatgrad import grad
-    >>> grad(lambda a: root(lambda x: x**2 - a, 1.0))(4.0)
-    np.float64(0.25)
+    Args:
+        f: ``f(x, *args)``, which returns any tree with as many real numbers as ``x`` has. A complex number counts as
+            two.
+        x0: The initial guess: a tree of numbers and arrays. Integers become floats.
+        *args: Further arguments of ``f``.
+        rtol: The relative tolerance. The last step is within ``atol + rtol * abs(x)``. The default is the square root
+            of the machine epsilon, which leaves a simple root accurate to rounding.
+        atol: The absolute tolerance.
+        max_steps: The limit on Newton steps.
+        linear_solver: ``"dense"``, ``"sparse"``, ``"krylov"`` (GMRES), or ``"auto"`` to choose by the size and the
+            sparsity of the Jacobian.
+        throw: Whether a failure raises an error. Otherwise the result has a flag.
+
+    Returns:
+        The root, a tree like ``x0``, or with ``throw=False`` the pair ``(x, converged)``.
+
+    Raises:
+        ConvergenceError: If no root is found and ``throw`` is true, or if a failed solve is differentiated.
+
+    Examples:
+        >>> def square_root(a):
+        ...     return fg.root(lambda x: x**2 - a, 1.0)
+        >>> [round(float(y), 9) for y in fg.value_and_grad(square_root)(4.0)]
+        [2.0, 0.25]
     """
     unknowns = Unknowns(x0, "root")
     function = unknowns.record(f, args)
@@ -76,20 +95,37 @@ def root(
 def fixed_point(
     f: Callable[..., Tree],
     x0: Tree,
-    *args: object,
+    *args: Tree,
     rtol: float | None = None,
     atol: float = 0.0,
     max_steps: int = 1000,
     linear_solver: linear.Kind = "auto",
     throw: bool = True,
 ) -> Any:
-    """The tree ``x``, like ``x0``, with ``f(x, *args) == x``, by Anderson's acceleration of ``x = f(x, *args)``.
+    """Solve ``f(x, *args) == x`` for ``x`` by fixed-point iteration with Anderson acceleration.
 
-    It stops when ``f`` moves ``x`` by at most ``atol + rtol * abs(x)``; ``rtol`` defaults to 2e-12 in float64 and 6e-6
-    in float32. ``linear_solver`` serves only the derivatives. The rest is as for ``root``.
+    It works under ``jit`` and ``vmap``, and has implicit derivatives as ``root`` does.
 
-    >>> fixed_point(np.cos, 1.0).round(10)
-    np.float64(0.7390851332)
+    Args:
+        f: ``f(x, *args)``, which returns a tree like ``x``.
+        x0: The initial guess: a tree of numbers and arrays. Integers become floats.
+        *args: Further arguments of ``f``.
+        rtol: The relative tolerance. The iteration stops when ``f`` moves ``x`` by at most ``atol + rtol * abs(x)``.
+            The default is 2e-12 in float64 and 6e-6 in float32.
+        atol: The absolute tolerance.
+        max_steps: The limit on iterations.
+        linear_solver: As for ``root``. Only the derivatives use it.
+        throw: Whether a failure raises an error. Otherwise the result has a flag.
+
+    Returns:
+        The fixed point, a tree like ``x0``, or with ``throw=False`` the pair ``(x, converged)``.
+
+    Raises:
+        ConvergenceError: If the iteration fails and ``throw`` is true, or if a failed solve is differentiated.
+
+    Examples:
+        >>> round(float(fg.fixed_point(np.cos, 1.0)), 10)
+        0.7390851332
     """
     unknowns = Unknowns(x0, "fixed_point")
     image = unknowns.record(f, args, lambda result: unknowns.alike(result, "the result of f"))

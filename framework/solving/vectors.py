@@ -1,4 +1,4 @@
-"""Trees as the real vectors that solvers work on, and the loop that they all run."""
+"""Converts trees to the flat real vectors that solvers work on, and gives the solvers their loop and norms."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ State = TypeVar("State", bound=tuple[Value, ...])
 
 
 def joined(values: Values, dtype: np.dtype) -> Value:
-    """One vector, in which a complex array is its real parts and then its imaginary parts."""
+    """The values as one real vector. A complex array contributes its real parts and then its imaginary parts."""
     parts = [part for v in values for part in ((v.real, v.imag) if v.dtype.kind == "c" else (v,))]
     flat = [converted(part, dtype).reshape(-1) for part in parts]
     return flat[0] if len(flat) == 1 else np.concatenate([np.zeros(0, dtype), *flat])
@@ -38,7 +38,7 @@ def parted(x: Value, like: Sequence[Shaped]) -> list[Value]:
 
 
 class Unknowns:
-    """The numbers in a starting point. Integers become floats."""
+    """The layout of a solver's unknowns, taken from its initial guess. Integers become floats."""
 
     def __init__(self, start: Tree, name: str) -> None:
         self.name, self.flat = name, Flat(tree.map(as_data, start))
@@ -56,7 +56,7 @@ class Unknowns:
         return self.flat.rebuild(parted(x, self.types), share=False)
 
     def alike(self, other: Tree, what: str) -> Value:
-        """The vector of a tree with the same structure and shapes."""
+        """The vector for ``other``, which must have the structure and the shapes of the unknowns."""
         found = self.flat.structure.match(other, what)
         values = [to_value(leaf) for leaf, flag in zip(found, self.flat.traced, strict=True) if flag]
         for path, value, own in zip(self.flat.paths(what), values, self.types, strict=True):
@@ -67,7 +67,8 @@ class Unknowns:
     def record(
         self, f: Callable[..., Tree], args: Sequence[object], vector: Callable[[Tree], Value] | None = None
     ) -> Closure:
-        """``f(x, *args)`` from a vector to a vector. ``epsilon`` becomes that of the coarsest result."""
+        """Record ``f(x, *args)`` as a function from a vector to a vector, and raise ``epsilon`` to that of the least
+        precise result."""
 
         def flat(x: Value) -> list[Value]:
             result = as_written(f)(self.tree(x), *map(by_value, args))
@@ -93,7 +94,7 @@ def largest(x: Value) -> Value:
 
 
 def length(x: Value) -> Value:
-    """The Euclidean norm, whatever the scale."""
+    """The Euclidean norm, scaled so that it neither overflows nor underflows."""
     size = largest(x)
     return size if len(x) == 1 else size * np.sqrt(np.sum((x / np.where(size > 0, size, 1)) ** 2))
 

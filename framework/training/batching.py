@@ -24,10 +24,10 @@ def _shapes(whole: Tree) -> list[Shape]:
 
 
 def as_arrays(data: Tree) -> Tree:
-    """The tree with its lists of numbers, and its arrays and tables from other libraries, as NumPy's arrays."""
+    """The tree with its lists of numbers, and its arrays and tables from other libraries, converted to NumPy arrays."""
 
     if type(data) is tuple and all(type(item) is np.ndarray for item in data):
-        return data  # the usual batch, which a small training step would wait on
+        return data  # a fast path for the usual batch, since the walk is slow next to a small training step
 
     def convert(leaf: object) -> object:
         return np.asarray(leaf) if is_foreign(leaf) or type(leaf) is list else leaf
@@ -41,7 +41,7 @@ def batch_size(batch: Tree) -> int:
 
 
 def source(data: Data, name: str) -> Callable[[int], Iterable[tuple[Tree, int]]]:
-    """A function from the epoch to its batches that are not empty, each with its size."""
+    """Normalise ``data`` to a function from the epoch to ``(batch, size)`` pairs, without the empty batches."""
     if callable(data):
         return lambda epoch: ((batch, size) for batch in map(as_arrays, data(epoch)) if (size := batch_size(batch)))
     if isinstance(data, Iterable) and tree.kind_of(type(data)) is None and not hasattr(data, "shape"):
@@ -60,7 +60,7 @@ def source(data: Data, name: str) -> Callable[[int], Iterable[tuple[Tree, int]]]
 
 
 class _Examples:
-    """A list with an item per example, such as a string. Its rows are a list too."""
+    """A list with one item per example, such as a string, that cannot be stacked. Indexing it gives a list."""
 
     def __init__(self, items: Sequence[Tree]) -> None:
         self.items, self.shape = items, (len(items),)
@@ -70,7 +70,7 @@ class _Examples:
 
 
 def _are_alike(items: Sequence[Tree]) -> bool:
-    """Whether these are trees of numbers that have one layout, so that they stack."""
+    """Whether the items are trees of numbers with one structure and equal shapes, so that they can be stacked."""
     layouts = {(structure, *map(np.shape, leaves)) for leaves, structure in map(tree.flatten, items)}
     return len(layouts) == 1 and bool(tree.leaves(items)) and all(map(_is_numbers, tree.leaves(items)))
 
@@ -80,7 +80,8 @@ def _is_numbers(leaf: object) -> bool:
 
 
 def _read_list(items: list[Tree], count: int | None, path: str) -> Tree:
-    """A list has an item per example, or else holds arrays that each have a row per example."""
+    """Decide whether a list has one item per example, or holds arrays that each have one row per example. ``count`` is
+    the number of examples, if that is known."""
     rows = {shape[0] for shape in _shapes(items)}
     alike = _are_alike(items)
     if count is None:
@@ -112,7 +113,7 @@ def _read_lists(data: Tree, count: int | None, prefix: str) -> Tree:
 
 
 class Dataset:
-    """A data set, checked. Indexing it gives a tree with those rows of each array."""
+    """A validated data set. Indexing it gives a tree with those rows of each array."""
 
     def __init__(self, data: Tree) -> None:
         data = tree.map(lambda leaf: np.array(leaf) if type(leaf) is range else leaf, as_arrays(data))
@@ -159,13 +160,23 @@ class _Batches:
 
 
 def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Callable[[int], Iterator[Any]]:
-    """A function from the epoch to its batches: trees like ``data`` with ``size`` rows, or fewer in the last.
+    """Cut a data set into batches along axis 0.
 
-    The order depends only on the seed and the epoch, so a resumed run sees the same batches. A list with an item
-    per example is cut too, and its items are stacked if they can be.
+    The order depends only on the seed and the epoch, so a resumed run sees the same batches.
 
-    >>> list(batches({"x": np.arange(5)}, 3, shuffle=False)(0))
-    [{'x': array([0, 1, 2])}, {'x': array([3, 4])}]
+    Args:
+        data: A tree of arrays that all have the same length on axis 0. A list with one item per example is cut too, and
+            its items are stacked if they can be.
+        size: The number of rows in a batch. The last batch may have fewer.
+        shuffle: Whether each epoch has its own random order.
+        seed: The seed of those orders, which must not be negative.
+
+    Returns:
+        A function from the epoch to an iterator of trees like ``data``. Pass it to ``fit`` as ``data``.
+
+    Examples:
+        >>> list(fg.batches({"x": np.arange(5)}, 3, shuffle=False)(0))
+        [{'x': array([0, 1, 2])}, {'x': array([3, 4])}]
     """
     if np.ndim(size):
         raise TypeError("size must be an integer; several arrays go in one tuple, as in batches((x, y), 32)")

@@ -1,4 +1,4 @@
-"""A tree of parameters as the vector on which a minimiser or a sampler works, and the code that is kept for it."""
+"""Maps a tree of parameters to the flat vector of a minimiser or a sampler, and caches the code compiled for it."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -18,7 +18,7 @@ from flatgrad.parameters.packing import list_shape, named_tree, slots_for, with_
 from flatgrad.parameters.support import Support
 
 T = TypeVar("T")
-_CACHE_SIZE = 8  # functions, for each solver
+_CACHE_SIZE = 8  # the number of compiled functions that each solver keeps
 
 
 def _fixed(leaf: object) -> Hashable:
@@ -33,13 +33,13 @@ def _slots(leaves: list[object]) -> list[Slot | None]:
 
 
 def as_parameters(params: Tree) -> Tree:
-    """With NumPy's arrays for another library's, and for a bare list of numbers, which is SciPy's usual start."""
+    """Convert other libraries' arrays to NumPy's, and likewise a bare list of numbers, which is SciPy's usual start."""
     return with_own_arrays(1.0 * np.array(params) if list_shape(params) else params)
 
 
 class Coordinates:
-    """The free numbers of a tree as a real float64 vector: the real parts, then the imaginary parts of the complex
-    leaves. Two are equal if they make the same tree of any vector."""
+    """The unconstrained numbers of a tree as a real float64 vector: the real parts, then the imaginary parts of the
+    complex leaves. Two instances are equal if they map every vector to the same tree."""
 
     _is_fixed = True
 
@@ -78,7 +78,7 @@ class Coordinates:
             if slot and value is not None:
                 if np.isnan(value).any():
                     raise ValueError(f"{path} is NaN; None or an infinity stands for no bound")
-                own = limits[slot.start : slot.stop]  # a tied array must keep the bounds of all its places
+                own = limits[slot.start : slot.stop]  # a tied array must satisfy the bounds of each of its names
                 own[:] = (np.maximum if default < 0 else np.minimum)(own, np.broadcast_to(value, slot.shape).ravel())
         return limits
 
@@ -112,10 +112,10 @@ def _is_python_float(leaf: object) -> bool:
 
 
 def cached_per_function(compile_for: Callable[..., T]) -> Callable[..., T]:
-    """``compile_for(*keys)`` as ``(function, *keys)``, with the result kept for the last few of the user's functions.
+    """Cache ``compile_for(*keys)`` for the last few user functions. The wrapper is called as ``(function, *keys)``.
 
-    The result takes the function as an argument, so jit's guards decide what can be used again. A ``lambda`` that is
-    made anew for each call counts as one function.
+    The compiled result takes the function as an argument, so jit's guards decide what can be reused. The cache is keyed
+    on the code object, so a ``lambda`` that is created for each call counts as one function.
     """
     cached: Callable[..., T] = functools.lru_cache(_CACHE_SIZE)(lambda _, *keys: compile_for(*keys))
     return lambda function, *keys: cached(getattr(function, "__code__", type(function)), *keys)

@@ -37,7 +37,8 @@ _FIELDS = {field.name for field in dataclasses.fields(Run)}
 
 
 def require_trainable(params: Tree) -> None:
-    """Refuse a tree with nothing to vary, and warn of a 20 that was probably meant as 20.0."""
+    """Refuse a tree with nothing to train, and warn about leaves that stay fixed, such as a 20 that was meant as
+    20.0."""
     require_no_views(params, "params")
     leaves, structure = tree.flatten(named_tree(params))
     if not any(is_differentiable(leaf) and np.size(leaf) for leaf in leaves):
@@ -49,7 +50,7 @@ def require_trainable(params: Tree) -> None:
     if fixed := [path for path, leaf in named if not is_numeric(leaf) and arrays_in(leaf)]:
         advice = "make it a dataclass or use flatgrad.tree.register, or keep it outside the parameters"
         warnings.warn(
-            f"the arrays of an object that is no tree stay fixed ({', '.join(fixed)}); {advice}", stacklevel=3
+            f"the arrays of an object that is not a tree stay fixed ({', '.join(fixed)}); {advice}", stacklevel=3
         )
 
 
@@ -66,7 +67,8 @@ def _fresh(support: Support, state: Tree, optimizer: GradientTransformation) -> 
 
 
 def _like(saved: Tree, run: Run) -> Run:
-    """The fields of a run, in the containers of another. A state's dtypes may have widened as it was trained."""
+    """Rebuild a Run from its saved fields, in the containers of ``run``. The state keeps its saved dtypes, which may
+    have widened during training."""
     if not isinstance(saved, dict) or saved.keys() | {"unfinished", "free_params"} != _FIELDS:
         raise ValueError("it was not written by fit, so there is no run to resume")
     if (saved.get("free_params") is None) != (run.free_params is None):
@@ -81,7 +83,7 @@ def _like(saved: Tree, run: Run) -> Run:
 
 
 def _resumed(run: Run, path: saving.PathLike | None, resume: bool | Run, comm: mpi.Comm | None) -> Run:
-    """The run to continue, which is ``run`` itself if there is no file yet. Only rank 0 looks."""
+    """The run to continue, which is ``run`` itself if there is no file yet. Only rank 0 reads the file."""
     is_there = path is not None and (comm is None or comm.rank == 0) and saving.destination(path).exists()
     if isinstance(resume, Run):
         with saving.naming("the run to resume"):
@@ -97,7 +99,7 @@ def _resumed(run: Run, path: saving.PathLike | None, resume: bool | Run, comm: m
 
 
 class _Saver:
-    """Writes each new run to ``path``, unless that is None."""
+    """Writes each new run to ``path``, unless that is None, at most once in each ``SAVE_INTERVAL``."""
 
     def __init__(self, path: saving.PathLike | None, saved: Run | None) -> None:
         self.path, self.saved, self.time = path, saved, -math.inf
@@ -108,7 +110,7 @@ class _Saver:
             try:
                 saving.save(self.path, run)
             except Exception as error:
-                self.path = None  # so that winding down does not try again
+                self.path = None  # so that the final save does not try again
                 error.add_note(f"fit could not save epoch {run.epoch}")
                 raise
             self.saved, self.time = run, time.monotonic()
@@ -122,7 +124,7 @@ def _loop(
     checkpoint: _Saver,
     bar: "Bar",
 ) -> str:
-    """Train until there is a reason to stop, and give it."""
+    """Train until there is a reason to stop, and return that reason."""
     trainer.call_back(callback)
     while not trainer.run.stopped and trainer.run.epoch < epochs:
         if patience is not None and trainer.run.epoch - 1 - trainer.run.best_epoch >= patience:
@@ -141,7 +143,7 @@ def _loop(
 
 @contextlib.contextmanager
 def _keeping_the_run(trainer: Trainer) -> Iterator[None]:
-    """Give whatever is raised inside the attribute ``run``."""
+    """Attach the run so far, as the attribute ``run``, to any exception that is raised in the block."""
     try:
         yield
     except BaseException as error:
@@ -169,25 +171,44 @@ def fit(
     progress: bool = True,
     strict: bool = False,
 ) -> Run:
-    """Train with a compiled step. ``loss(params, state, batch)`` gives a value, ``(value, state)`` or
-    ``(value, state, metrics)``. To leave out a state that a layer has changed is an error.
+    """Train parameters with a compiled step, with optional validation, early stopping and checkpoints.
 
-    ``data`` and ``validation`` are each one batch, or a function from the epoch to its batches. Validation runs in
-    test mode after each epoch. Training ends after ``patience`` epochs without a new best loss.
+    After Ctrl-C or a non-finite loss, it warns and returns the last good result. Any exception from the training loop
+    has the run so far as its attribute ``run``, which ``resume=error.run`` continues.
 
-    ``support`` keeps leaves in a set of ``flatgrad.constraints``, by name. The loss and the run have their constrained
-    values, and the optimiser moves the free ones.
+    Args:
+        loss: ``loss(params, state, batch)``, which returns a scalar, ``(value, state)`` or ``(value, state, metrics)``
+            with a dict of metrics. It is an error to leave out a state that a layer has changed.
+        params: The initial parameters: any tree or a ComponentArray. They are not modified.
+        optimizer: An optimiser, such as ``optim.adam(1e-3)``.
+        data: One batch, or a function from the epoch to its batches, such as the result of ``batches``.
+        epochs: The total number of epochs, including those of a resumed run.
+        state: The model's initial state, such as the second result of ``Layer.init``.
+        support: Constraints from ``flatgrad.constraints``, by the name of the leaf. The loss and the run see the
+            constrained values, and the optimiser moves the unconstrained ones.
+        validation: Data in the same forms as ``data``. It is evaluated in test mode after each epoch, and its loss then
+            decides which epoch is the best.
+        patience: Stop after this many epochs without a new best loss.
+        callback: ``callback(run)``, which is called after each epoch. It may assign to ``run.opt_state``,
+            ``run.params`` or ``run.state``, and returns True to stop.
+        path: A file to which the run is saved after each epoch, at most once a second, and at the end.
+        resume: True to continue the run in ``path`` bit for bit, if that file exists; or a ``Run`` to continue.
+        comm: An MPI communicator, for data-parallel training. Each rank passes its own data.
+        progress: Whether to show a progress bar.
+        strict: Whether a step that cannot be compiled is an error, as for ``jit``.
 
-    ``callback(run)`` follows each epoch. It may assign to ``run.opt_state``, ``run.params`` or ``run.state``, and
-    returns True to stop. The run is saved to ``path``; ``resume=True`` continues it from there, bit for bit. With
-    an MPI ``comm``, each rank passes its own data. Ctrl-C or a non-finite loss warns and gives the last good result.
-    Any exception has the run so far as its attribute ``run``, which ``resume=error.run`` continues. ``strict`` is
-    that of ``jit``.
+    Returns:
+        A ``Run``.
 
-    >>> from flatgrad import optim
-    >>> run = fit(lambda p, state, target: (p - target) ** 2, 0.0, optim.sgd(0.25), 4.0, epochs=3, progress=False)
-    >>> run.params, run.history["loss"], run.stopped
-    (3.5, array([16.,  4.,  1.]), 'epochs')
+    Raises:
+        FileExistsError: If ``path`` exists and ``resume`` is false.
+
+    Examples:
+        >>> def loss(p, state, target):
+        ...     return (p - target) ** 2
+        >>> run = fg.fit(loss, 0.0, fg.optim.sgd(0.25), 4.0, epochs=3, progress=False)
+        >>> run.params, run.history["loss"], run.stopped
+        (3.5, array([16.,  4.,  1.]), 'epochs')
     """
     from tqdm.auto import tqdm
 
@@ -220,7 +241,7 @@ def fit(
             except NonFinite as error:
                 stopped, trouble = "non-finite", str(error)
             except KeyboardInterrupt:
-                if comm is not None:  # the ranks may be at different steps, so they cannot wind down together
+                if comm is not None:  # the ranks may be at different steps, so they cannot stop cleanly together
                     raise
                 stopped, trouble = "interrupted", "interrupted"
             finally:

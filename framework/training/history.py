@@ -28,7 +28,8 @@ class Averages(NamedTuple):
 
 
 class History:
-    """Columns that grow by doubling, so that a view of all the rows costs the same at every epoch."""
+    """The history's columns. Their capacity doubles, so appending a row and viewing all rows take amortised constant
+    time."""
 
     def __init__(self, columns: Mapping[str, np.ndarray]) -> None:
         self._columns = dict(columns)

@@ -1,4 +1,4 @@
-"""The functions of flatgrad.losses, whose docstring gives their common rules."""
+"""The functions of ``flatgrad.losses``. That module's docstring gives the rules that they share."""
 
 import numpy as np
 
@@ -58,11 +58,21 @@ def _pair(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None) -> 
 
 
 def mse(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:
-    """The mean of |prediction - target|².
+    """The mean squared error: the mean of ``abs(prediction - target) ** 2``.
 
-    >>> target = np.array([3.0, np.nan])
-    >>> float(mse(np.array([1.0, 2.0]), target, where=~np.isnan(target)))
-    4.0
+    Args:
+        prediction: An array of any shape, real or complex.
+        target: An array of exactly that shape, or a scalar.
+        where: A boolean array of that shape, in which a length may be 1, that selects the terms to average. The other
+            terms may hold NaN, and get no gradient.
+
+    Returns:
+        A scalar, which is 0 if there are no terms.
+
+    Examples:
+        >>> target = np.array([3.0, np.nan])
+        >>> float(fg.losses.mse(np.array([1.0, 2.0]), target, where=~np.isnan(target)))
+        4.0
     """
     prediction, target, mask = _pair(prediction, target, where)
     mean = _mean(abs_squared(widened(prediction) - widened(target)), mask)
@@ -70,20 +80,41 @@ def mse(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None
 
 
 def mae(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:
-    """The mean of |prediction - target|.
+    """The mean absolute error: the mean of ``abs(prediction - target)``.
 
-    >>> float(mae([1.0, 2.0], [2.0, 5.0]))
-    2.0
+    Args:
+        prediction: An array of any shape, real or complex.
+        target: An array of exactly that shape, or a scalar.
+        where: A boolean array that selects the terms to average, as for ``mse``.
+
+    Returns:
+        A scalar, which is 0 if there are no terms.
+
+    Examples:
+        >>> float(fg.losses.mae([1.0, 2.0], [2.0, 5.0]))
+        2.0
     """
     prediction, target, mask = _pair(prediction, target, where)
     return _mean(abs(prediction - target), mask)
 
 
 def huber(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None, *, delta: float = 1.0) -> Array:
-    """The mean of e² / 2 where the error e is below ``delta``, and of delta (e - delta / 2) elsewhere.
+    """The mean Huber loss (1964), which is quadratic for small errors and linear for large ones.
 
-    >>> float(huber([0.0, 0.0], [1.0, 3.0]))
-    1.5
+    For ``e = abs(prediction - target)``, a term is e² / 2 if e ≤ delta, and otherwise delta (e - delta / 2).
+
+    Args:
+        prediction: An array of any shape, real or complex.
+        target: An array of exactly that shape, or a scalar.
+        where: A boolean array that selects the terms to average, as for ``mse``.
+        delta: The positive error at which the loss becomes linear.
+
+    Returns:
+        A scalar, which is 0 if there are no terms.
+
+    Examples:
+        >>> float(fg.losses.huber([0.0, 0.0], [1.0, 3.0]))
+        1.5
     """
     debug.check(delta > 0, "delta must be positive, not {}", delta)
     prediction, target, mask = _pair(prediction, target, where)
@@ -96,10 +127,24 @@ def _require_probabilities(target: Array) -> None:
 
 
 def binary_cross_entropy(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:
-    """The mean negative log-likelihood of targets between 0 and 1. The prediction holds logits.
+    """The mean binary cross-entropy of logits.
 
-    >>> round(float(binary_cross_entropy([0.0], [True])), 4)
-    0.6931
+    For a logit x and a target y, a term is -y log σ(x) - (1 - y) log(1 - σ(x)), where σ is the sigmoid.
+
+    Args:
+        prediction: Logits, not probabilities, of any shape.
+        target: Booleans or numbers from 0 to 1, of exactly that shape, or a scalar.
+        where: A boolean array that selects the terms to average, as for ``mse``.
+
+    Returns:
+        A scalar, which is 0 if there are no terms.
+
+    Raises:
+        ValueError: If a selected target is outside [0, 1].
+
+    Examples:
+        >>> round(float(fg.losses.binary_cross_entropy([0.0], [True])), 4)
+        0.6931
     """
     logits, target, mask = _pair(prediction, target, where)
     _require_probabilities(target)
@@ -113,15 +158,25 @@ def binary_cross_entropy(prediction: ArrayLike, target: ArrayLike, where: ArrayL
 def cross_entropy(
     prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None, *, label_smoothing: float = 0.0
 ) -> Array:
-    """The mean negative log-likelihood under logits of shape ``(..., classes)``.
+    """The mean softmax cross-entropy of logits: the mean of -Σ target log softmax(prediction), summed over classes.
 
-    The target holds integer labels of shape ``(...)``, or probabilities of the logits' shape. ``where`` has
-    shape ``(...)``. With ``label_smoothing`` ε, the target is (1 - ε) target + ε / classes (Szegedy et al., 2016).
+    Args:
+        prediction: Logits of shape ``(..., classes)``, with at least two classes.
+        target: Integer labels of shape ``(...)``, or probabilities of shape ``(..., classes)``.
+        where: A boolean array of shape ``(...)`` that selects the terms to average, as for ``mse``.
+        label_smoothing: A number ε from 0 to 1. The target becomes (1 - ε) target + ε / classes (Szegedy et al., 2016).
 
-    >>> round(float(cross_entropy(np.zeros((2, 4)), [0, 3])), 4)
-    1.3863
-    >>> round(float(cross_entropy([0.0, 10.0], 1, label_smoothing=0.1)), 4)
-    0.5
+    Returns:
+        A scalar, which is 0 if there are no terms.
+
+    Raises:
+        ValueError: If the shapes do not match, or a selected label or probability is out of range.
+
+    Examples:
+        >>> round(float(fg.losses.cross_entropy(np.zeros((2, 4)), [0, 3])), 4)
+        1.3863
+        >>> round(float(fg.losses.cross_entropy([0.0, 10.0], 1, label_smoothing=0.1)), 4)
+        0.5
     """
     logits, target = _floating(prediction), as_array(target)
     labelled = target.shape == logits.shape[:-1] and target.dtype.kind in "iu"
@@ -148,7 +203,8 @@ def cross_entropy(
 
 
 def _smoothed(terms: Array, log_p: Array, share: float) -> Array:
-    """A term of weight zero is left out, since a class that a logit rules out makes it infinite."""
+    """Apply label smoothing. A part with weight zero is dropped, since a logit of -inf would make it 0 times
+    infinity."""
     if np.ndim(share):
         raise ValueError(f"label_smoothing must be one number, not an array of shape {np.shape(share)}")
     debug.check((share >= 0) & (share <= 1), "label_smoothing must lie between 0 and 1, not {}", share)

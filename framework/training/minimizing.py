@@ -9,7 +9,7 @@ import numpy as np
 
 from flatgrad import ad
 from flatgrad.ad.core.device import to_cpu
-from flatgrad.ad.core.types import Array, Tree
+from flatgrad.ad.core.types import Array, Scalar, Tree
 from flatgrad.ad.numpy.boundary import by_value
 from flatgrad.ad.python import as_written
 from flatgrad.ad.python.memory.streams import deterministic
@@ -29,7 +29,7 @@ _WITH_HESSIAN = {"dogleg", "trust-exact"}
 _WITH_BOUNDS = _WITHOUT_GRADIENT | {"l-bfgs-b", "tnc", "slsqp", "trust-constr"}
 _WITH_CONSTRAINTS = {"cobyla", "cobyqa", "slsqp", "trust-constr"}
 _METHODS = _WITH_BOUNDS | _WITH_PRODUCTS | _WITH_HESSIAN | {"bfgs", "cg"}
-_Point = tuple[float, np.ndarray, np.ndarray]  # the value, the place and the gradient
+_Point = tuple[float, np.ndarray, np.ndarray]  # the value, the position and the gradient
 _FLAT = 1e-5  # SciPy's default gtol
 
 
@@ -38,10 +38,12 @@ class _Stopped(Exception):
 
 
 class _Objective:
-    """The loss as SciPy sees it. SciPy's line searches take NaN or infinity for convergence, so at such a point,
-    or where a solve fails, they get a finite value above that of the last iterate, from which they back off.
+    """The loss as SciPy sees it.
 
-    ``best`` is the lowest point so far among those of least ``violation`` of the constraints."""
+    SciPy's line searches mistake NaN or infinity for convergence. So at such a point, or where a solve fails, they get
+    a finite value above that of the last iterate, and back off. ``best`` is the lowest point so far among those with
+    the least ``violation`` of the constraints.
+    """
 
     def __init__(
         self,
@@ -83,7 +85,7 @@ class _Objective:
             return math.inf
         lowest, origin, slope = self.origin
         rise, step = max(abs(lowest), 1e-3), x - origin
-        # The end of a parabola that leaves that iterate with its true slope.
+        # Return the value and slope of a parabola that starts at the last iterate with its true slope.
         return lowest + rise, step * (2 * rise - slope @ step) / (step @ step)
 
     def begin_iteration(self) -> None:
@@ -96,11 +98,11 @@ class _Objective:
     def verify_success(
         self, result: "OptimizeResult", kkt_residual: Callable[[np.ndarray, np.ndarray], np.ndarray]
     ) -> None:
-        """Withdraw a success that a non-finite point may have caused, and never end on such a point.
-        ``kkt_residual(x, gradient)`` is the part of the gradient that no constraint holds back."""
+        """Withdraw a success that a non-finite point may have caused, and never end on such a point. ``kkt_residual(x,
+        gradient)`` is the part of the gradient that no active constraint cancels."""
         assert self.best is not None
         recent, self.failed_in = self.failed_in >= self.iteration - 1, -math.inf
-        # A simplex may go on shrinking beside such a point for many iterations.
+        # Nelder-Mead's simplex may go on shrinking beside such a point for many iterations.
         if recent or (not self.smooth and np.allclose(result.x, self.failed_at, 1e-3, 1e-3)):
             outcome = self(result.x)
             has_slope = self.failed_in != self.iteration and self.smooth
@@ -118,7 +120,8 @@ class _Objective:
 
 
 def _curvature(function: Callable[..., np.ndarray], identity: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
-    """A Hessian or its product, with a stand-in where there is none: SciPy may ask before it rejects the point."""
+    """Wrap a Hessian or a Hessian-vector product to return ``identity`` where it fails or is not finite. SciPy may ask
+    for it at a point that it then rejects."""
 
     def evaluate(*vectors: np.ndarray) -> np.ndarray:
         try:
@@ -134,15 +137,15 @@ def _curvature(function: Callable[..., np.ndarray], identity: Callable[..., np.n
 
 
 class _Derivatives(NamedTuple):
-    """Each takes ``(function, args, x, ...)``. For a function with several values, the second derivatives are those
-    of their sum with ``weights``."""
+    """A function's value and derivatives, each called as ``(function, args, x, ...)``. For a function with several
+    values, the Hessian is that of their sum weighted by ``weights``."""
 
     value: Callable[..., Any]
     value_and_gradient: Callable[..., Any]
     jacobian: Callable[..., Any]
     product: Callable[..., Any]
     hessian: Callable[..., Any]
-    origin: Callable[..., str]  # a clause on where the value or the gradient stops being finite
+    origin: Callable[..., str]  # text for a message: where the value or the gradient stops being finite
 
 
 @cached_per_function
@@ -190,7 +193,7 @@ def _method(method: str, has_bounds: bool, has_constraints: bool) -> str:
 
 
 def minimize(
-    loss: Callable[..., object],
+    loss: Callable[..., Scalar],
     params: Tree,
     method: str = "L-BFGS-B",
     *,
@@ -205,21 +208,40 @@ def minimize(
     jit: bool = True,
     strict: bool = False,
 ) -> "OptimizeResult":
-    """Minimise ``loss(params, *args)`` with ``scipy.optimize.minimize``, which gets the derivatives that it uses.
+    """Minimise ``loss(params, *args)`` over a tree with ``scipy.optimize.minimize``, using exact derivatives.
 
-    The result is SciPy's, with ``params`` added: the tree at the minimum. With ``constraints``, SLSQP takes the place
-    of L-BFGS-B. They are SciPy's dicts and classes, whose functions take the tree. The bounds ``lower`` and
-    ``upper`` are each a number, None, or a tree of those and arrays. ``support`` keeps leaves in a set of
-    ``flatgrad.constraints``, by name. ``callback(params)`` follows each iteration, and returns True to stop.
-    ``jit=False`` runs the loss uncompiled, and ``strict`` is that of ``jit``. A further call with the same loss, and
-    with ``params`` and ``args`` of the same shapes, compiles nothing.
+    The search backs off from a failed solve or a non-finite loss, and ``success`` is false if it ends because of one.
+    Any exception, including Ctrl-C, has the best point so far as its attribute ``result``. A further call with the same
+    loss, and with ``params`` and ``args`` of the same shapes, compiles nothing.
 
-    The search backs off from a failed solve or a non-finite loss, and has ``success`` False if it ends because of one.
-    An exception, Ctrl-C too, has the best point so far as its attribute ``result``.
+    Args:
+        loss: ``loss(params, *args)``, which returns a real scalar. It must be deterministic.
+        params: The initial guess: any tree or a ComponentArray. Integer leaves stay fixed.
+        method: The name of one of SciPy's methods. It gets the gradient, Hessian or Hessian-vector product that it
+            uses. With ``constraints``, SLSQP replaces the default.
+        args: A tuple of further arguments of ``loss``.
+        lower: Lower bounds: a number, None, or a tree of those and arrays. A number may stand for a whole subtree.
+        upper: Upper bounds, in the same forms.
+        support: Constraints from ``flatgrad.constraints``, by the name of the leaf. The loss and the result's
+            ``params`` see the constrained values.
+        constraints: SciPy's dicts, ``NonlinearConstraint`` or ``LinearConstraint``, alone or in a list. Their functions
+            take the tree.
+        tol: The tolerance, as in SciPy.
+        options: The method's options, as in SciPy.
+        callback: ``callback(params)``, which is called after each iteration, and returns True to stop.
+        jit: Whether to compile the loss and its derivatives.
+        strict: Whether a loss that cannot be compiled is an error, as for ``jit``.
 
-    >>> result = minimize(lambda p, goal: (p["x"] - goal) ** 2, {"x": 0.0}, args=(3.0,))
-    >>> round(result.params["x"], 6), result.success
-    (3.0, True)
+    Returns:
+        SciPy's ``OptimizeResult``, with the tree at the minimum added as ``params``.
+
+    Raises:
+        ValueError: If the loss or its gradient is not finite at the starting point.
+
+    Examples:
+        >>> result = fg.minimize(lambda p, goal: (p["x"] - goal) ** 2, {"x": 0.0}, args=(3.0,), jit=False)
+        >>> round(result.params["x"], 6), result.success
+        (3.0, True)
     """
     import scipy.optimize
 

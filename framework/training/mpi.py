@@ -29,7 +29,7 @@ _LONGEST = 2**27  # elements in one message; before version 4, MPI counts in 32 
 
 
 class Comm(Protocol):
-    """What is used of an mpi4py communicator."""
+    """The part of an mpi4py communicator that this module uses."""
 
     rank: int
     size: int
@@ -40,18 +40,18 @@ class Comm(Protocol):
 
 
 def _abort(comm: Comm, error: BaseException) -> NoReturn:
-    """Report an error and end every rank. The others would wait for this one for ever."""
+    """Report an error and abort every rank, since the others would otherwise wait for this one for ever."""
     sys.stdout.flush()
     sys.stderr.write(f"Rank {comm.rank} of {comm.size} failed:\n{''.join(traceback.format_exception(error))}")
     sys.stderr.flush()
-    time.sleep(0.5)  # an abort ends the launcher too, which may not have passed on the message yet
+    time.sleep(0.5)  # an abort also kills the launcher, which may not have printed the message yet
     comm.Abort(1)
     raise error
 
 
 @contextlib.contextmanager
 def abort_on_error(comm: Comm | None) -> Iterator[None]:
-    """An exception inside ends every rank, unless ``comm`` is None."""
+    """Abort every rank if the block raises an exception. If ``comm`` is None, the exception just propagates."""
     try:
         yield
     except BaseException as error:
@@ -61,7 +61,16 @@ def abort_on_error(comm: Comm | None) -> Iterator[None]:
 
 
 def world() -> Comm:
-    """mpi4py's ``COMM_WORLD``. From now on, an uncaught exception on one rank ends the whole job."""
+    """Return mpi4py's ``COMM_WORLD``, and make an uncaught exception on any rank abort the whole job.
+
+    Returns:
+        The communicator of all ranks.
+
+    Examples:
+        >>> comm = fg.mpi.world()  # doctest: +SKIP
+        >>> comm.size  # under mpiexec -n 2  # doctest: +SKIP
+        2
+    """
     from mpi4py import MPI
 
     if MPI.COMM_WORLD.size > 1:
@@ -70,7 +79,22 @@ def world() -> Comm:
 
 
 def shard(data: Tree, comm: Comm) -> Any:
-    """This rank's rows of each array: every ``comm.size``-th, from row ``comm.rank``."""
+    """Take this rank's share of a data set: every ``comm.size``-th row, starting at row ``comm.rank``.
+
+    Args:
+        data: A tree of arrays that all have the same length on axis 0, as for ``batches``.
+        comm: An MPI communicator.
+
+    Returns:
+        A tree like ``data``, with this rank's rows.
+
+    Raises:
+        ValueError: If there are fewer rows than ranks.
+
+    Examples:
+        >>> fg.mpi.shard(np.arange(5), fg.mpi.world())  # on rank 1 of 2  # doctest: +SKIP
+        array([1, 3])
+    """
     rows = Dataset(data)
     if rows.count < comm.size:
         raise ValueError(f"data has {rows.count} rows, too few for {comm.size} ranks")
@@ -78,7 +102,7 @@ def shard(data: Tree, comm: Comm) -> Any:
 
 
 def require_agreement(facts: Mapping[str, str], comm: Comm) -> None:
-    """Raise on every rank unless all have the same facts. They exchange only a digest, if they do."""
+    """Raise on every rank unless all pass the same ``facts``. If they agree, only a checksum is exchanged."""
     from mpi4py import MPI
 
     digest = zlib.crc32("\n".join(sorted(map(" is ".join, facts.items()))).encode())
@@ -94,7 +118,7 @@ def require_agreement(facts: Mapping[str, str], comm: Comm) -> None:
 
 
 def _layout(whole: Tree) -> dict[str, str]:
-    """All that decides where the numbers of a tree go in a message."""
+    """A description of everything that decides where the numbers of a tree go in a message."""
     nodes, structure = trees.flatten(whole, lambda node: is_flat(node) or is_sparse(node))
     facts: dict[str, str] = {}
     for node, path in zip(nodes, structure.paths("tree"), strict=True):
@@ -111,14 +135,31 @@ def _layout(whole: Tree) -> dict[str, str]:
 
 
 def from_root(thing: T, comm: Any, root: int = 0) -> T:
-    """The root's object. Its arrays travel outside the pickle, and may be of any size."""
+    """Broadcast any object from ``root``. Its arrays travel outside the pickle, so they may be of any size."""
     from mpi4py.util import pkl5
 
     return pkl5.Intracomm(comm).bcast(thing, root)
 
 
 def broadcast(tree: TreeT, comm: Comm, root: int = 0) -> TreeT:
-    """The root's numbers, in every rank's tree of the same names and shapes. Call it outside transforms."""
+    """Copy the numbers in the root's tree to every rank. Call it outside transforms.
+
+    Args:
+        tree: A tree that has the same names and shapes on every rank.
+        comm: An MPI communicator.
+        root: The rank whose numbers are sent.
+
+    Returns:
+        A new tree, with this rank's containers and the root's numbers.
+
+    Raises:
+        ValueError: On every rank, if their names, shapes or ``root`` differ.
+
+    Examples:
+        >>> comm = fg.mpi.world()  # doctest: +SKIP
+        >>> fg.mpi.broadcast({"w": np.full(2, comm.rank + 1.0)}, comm)  # doctest: +SKIP
+        {'w': array([1., 1.])}
+    """
     tree = with_own_arrays(tree)
     named = named_tree(tree)
     require_agreement({"the call": f"a broadcast from rank {root}"} | _layout(named), comm)
@@ -201,14 +242,47 @@ def _reduced(tree: TreeT, comm: Comm, weight: Scalar | None) -> TreeT:
 
 
 def sum(tree: TreeT, comm: Comm) -> TreeT:
-    """The sum of each numeric leaf over the ranks, by one all-reduce. It works inside a compiled step."""
+    """Sum each numeric leaf over the ranks, in one all-reduce.
+
+    It works inside a compiled step, but has no derivative: take each rank's gradient first, and then reduce it.
+
+    Args:
+        tree: A tree that has the same names and shapes on every rank. Booleans and other leaves pass through.
+        comm: An MPI communicator.
+
+    Returns:
+        A tree like ``tree``, with the same sums on every rank.
+
+    Raises:
+        ValueError: On every rank, if their names or shapes differ.
+
+    Examples:
+        >>> fg.mpi.sum({"count": np.ones(2)}, fg.mpi.world())  # on 2 ranks  # doctest: +SKIP
+        {'count': array([2., 2.])}
+    """
     return _reduced(tree, comm, None)
 
 
 def mean(tree: TreeT, comm: Comm, weight: Scalar = 1) -> TreeT:
-    """The mean of each numeric leaf over the ranks, by one all-reduce. It works inside a compiled step.
+    """Average each numeric leaf over the ranks, in one all-reduce: Σ weight leaf / Σ weight.
 
-    With each rank's number of examples as its ``weight``, the mean of the gradients of mean losses is the gradient
-    for all the examples together. A rank of weight 0 adds nothing, not even a NaN.
+    It works inside a compiled step, but has no derivative. With each rank's number of examples as its ``weight``, the
+    mean of the gradients of mean losses is the gradient for all the examples together.
+
+    Args:
+        tree: A tree that has the same names and shapes on every rank. Booleans and other leaves pass through.
+        comm: An MPI communicator.
+        weight: This rank's weight, a scalar. A rank of weight 0 adds nothing, not even a NaN.
+
+    Returns:
+        A tree like ``tree``, with the same means on every rank. Integers become floats.
+
+    Raises:
+        ValueError: On every rank, if their names or shapes differ.
+
+    Examples:
+        >>> comm = fg.mpi.world()  # doctest: +SKIP
+        >>> fg.mpi.mean(np.full(2, float(comm.rank)), comm)  # on 2 ranks  # doctest: +SKIP
+        array([0.5, 0.5])
     """
     return _reduced(tree, comm, weight)

@@ -1,4 +1,4 @@
-"""A training run, and the loop that takes it through an epoch."""
+"""``Run``, and the Trainer that advances one by an epoch at a time."""
 
 import dataclasses
 import functools
@@ -29,10 +29,29 @@ from flatgrad.training.stepping import Loss, Model, origin_of_non_finite, traini
 class Run:
     """A training run: what ``fit`` returns, and what its callback gets.
 
-    ``epoch`` counts the finished epochs. ``best_params`` and ``best_state`` gave ``best_loss`` in ``best_epoch``.
-    ``stopped`` is None, ``"epochs"``, ``"patience"``, ``"callback"``, ``"interrupted"``, ``"non-finite"`` or
-    ``"error"``. ``unfinished`` is None between epochs, and otherwise tells a resumed run where to take up the work.
-    With ``support=``, ``free_params`` is the tree that the optimiser moves, and otherwise None.
+    Attributes:
+        params: The latest parameters.
+        state: The model's latest state.
+        opt_state: The optimiser's latest state.
+        best_params: The parameters that gave ``best_loss``.
+        best_state: The model's state that went with them.
+        history: A dict of arrays with one row per epoch: ``"epoch"``, ``"loss"``, ``"learning_rate"``, ``"duration"``
+            in seconds, and each metric. With validation, the loss and the metrics also appear as ``"validation_loss"``
+            and so on.
+        epoch: The number of finished epochs.
+        best_epoch: The epoch of ``best_loss``, counted from 0.
+        best_loss: The lowest loss of an epoch: on the validation data if there is any, and otherwise in training.
+        stopped: Why training ended: ``"epochs"``, ``"patience"``, ``"callback"``, ``"interrupted"``, ``"non-finite"``
+            or ``"error"``. It is None while training goes on.
+        unfinished: None between epochs. Otherwise it tells a resumed run where in the epoch to continue.
+        free_params: With ``support=``, the unconstrained parameters that the optimiser moves. Otherwise None.
+
+    Examples:
+        >>> run = fg.fit(lambda p, state, batch: p**2, 2.0, fg.optim.sgd(0.25), epochs=2, progress=False)
+        >>> run
+        Run(epoch=2, best_loss=1, best_epoch=1, stopped='epochs')
+        >>> run.best_params, run.params
+        (1.0, 0.5)
     """
 
     params: Any
@@ -75,7 +94,7 @@ def is_finite(params: Tree) -> bool:
 
 
 def shared_settings(options: dict[str, int | None], opt_state: Tree) -> dict[str, str]:
-    """What the ranks must agree on, or else some would wait for ever, or their parameters would drift apart."""
+    """The settings that all ranks must share. Otherwise some would wait for ever, or their parameters would diverge."""
     states = [state for state in tree.leaves(opt_state, lambda node: type(node) is State) if type(state) is State]
     optimizer = {"the optimiser": sorted(str(state.names) for state in states)}
     pairs = sorted(pair for state in states for pair in hyperparameters(state).items())
@@ -84,12 +103,12 @@ def shared_settings(options: dict[str, int | None], opt_state: Tree) -> dict[str
 
 
 class _Position(NamedTuple):
-    """How far training has come. It is replaced whole, so no exception, not even Ctrl-C, can leave half a step."""
+    """How far training has come. It is replaced atomically, so not even Ctrl-C can leave half a step applied."""
 
     run: Run  # at the end of the last epoch
     latest: Model
     good: Model  # the last model whose loss was finite
-    batches: int = 0  # since then
+    batches: int = 0  # finished in the current epoch
     averages: Averages = Averages({}, 0)
 
 
@@ -132,7 +151,7 @@ class Trainer:
         return self.at.run
 
     def _fields(self, model: Model) -> dict[str, Any]:
-        """What a run holds of a model, whose parameters are the free ones."""
+        """The fields of a Run for this model, whose own parameters are the unconstrained ones."""
         free = model.params if self.support else None
         return {**model._asdict(), "params": self.support.constrained(model.params), "free_params": free}
 
@@ -146,7 +165,7 @@ class Trainer:
         return dataclasses.replace(run, **self._fields(latest), stopped=stopped, unfinished=unfinished)
 
     def origin(self, state: Tree, batch: Tree) -> str:
-        """A clause on the line that has spoilt the parameters, or else the loss of this batch."""
+        """Text for a message, naming the line that made the parameters non-finite, or else the loss of this batch."""
         if not is_finite(self.at.latest.params):
             return self.origin_in_last_step()
         return origin_of_non_finite(self.loss, self.support, self.at.latest.params, state, batch, False)
@@ -160,7 +179,7 @@ class Trainer:
 
     def _batches(self) -> Iterator[tuple[Tree, int, bool]]:
         """Each batch with its size and, under MPI, whether another follows. A rank whose batches have run out repeats
-        its last one, with no weight."""
+        its last one with a weight of zero."""
         remaining = iter(self.data(self.run.epoch))
         following = next(remaining, None)
         if following is None:
@@ -207,7 +226,7 @@ class Trainer:
         return {f"validation_{name}": mean for name, mean in means.items()}
 
     def epoch(self) -> dict[str, Scalar]:
-        """Run one epoch up to its callback, and give its row of the history."""
+        """Run one epoch, without its callback, and return its row of the history."""
         start = time.perf_counter()
         row = self._train() | self._validate()
         before, latest, good, _, _ = self.at
@@ -226,7 +245,7 @@ class Trainer:
         return row
 
     def call_back(self, callback: Callable[[Run], object] | None) -> None:
-        """End the last epoch, unless that is done. What a callback has assigned counts only once it returns."""
+        """Run the callback of the last epoch, unless it has run. Its assignments take effect only once it returns."""
         if "callback" not in (self.run.unfinished or {}):
             return
         run = dataclasses.replace(self.run, unfinished=None)

@@ -1,4 +1,4 @@
-"""``constraints=`` of ``minimize``: SciPy's equations and inequalities, on a tree and with our derivatives."""
+"""``constraints=`` of ``minimize``: SciPy's equality and inequality constraints, on a tree and with our derivatives."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ def listed(constraints: Any) -> list[Any]:
 
 
 def one_vector(result: Tree) -> Array:
-    """The values of a constraint, checked."""
+    """Check the result of a constraint function, and flatten it to a vector."""
     leaves = tree.leaves(result)
     if not leaves or not all(is_numeric(leaf) and as_array(leaf).dtype.kind not in "bc" for leaf in leaves):
         raise TypeError(
@@ -58,7 +58,7 @@ def _is_float(leaf: object) -> bool:
 
 
 def _parts(given: Any, name: str) -> tuple[Callable[..., object], Sequence[Tree], Tree, Tree]:
-    """The function, its further arguments and its limits."""
+    """The function, the extra arguments and the lower and upper limits of a constraint in any of SciPy's forms."""
     import scipy.optimize
 
     if isinstance(given, scipy.optimize.NonlinearConstraint):
@@ -74,7 +74,8 @@ def _parts(given: Any, name: str) -> tuple[Callable[..., object], Sequence[Tree]
 
 
 def _or_else(function: OfVectors, stand_in: np.ndarray) -> OfVectors:
-    """Where a constraint has no value, the search is to see one that is far from met."""
+    """Wrap ``function`` to return ``stand_in`` where it fails or is not finite. For the value of a constraint that is a
+    large violation, from which the search backs off."""
 
     def evaluate(x: np.ndarray) -> np.ndarray:
         try:
@@ -108,7 +109,7 @@ def _constraint(given: Any, name: str, derivatives: Callable[..., Functions], st
 
 
 class ScipyConstraints:
-    """All the constraints, as functions of the coordinates. ``limits`` are the bounds of those."""
+    """All the constraints, as functions of the flat coordinates. ``limits`` are the bounds on those coordinates."""
 
     def __init__(
         self,
@@ -130,12 +131,13 @@ class ScipyConstraints:
         return list(map(converted, self.all))
 
     def violation(self, x: np.ndarray) -> float:
-        """By how much the worst constraint is missed, or ``FEASIBILITY`` if that is less."""
+        """The largest violation of a constraint, but at least ``FEASIBILITY``, so that all feasible points tie."""
         gaps = [np.maximum(own.low - (values := own.values(x)), values - own.high) for own in self.all]
         return float(np.max(np.concatenate(gaps), initial=FEASIBILITY))
 
     def kkt_residual(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """What is left of the gradient once the active constraints and bounds push back. It is 0 at a minimum."""
+        """The part of the gradient that the multipliers of the active constraints and bounds cannot cancel. It is 0 at
+        a minimum."""
         import scipy.optimize
 
         if not self.all:

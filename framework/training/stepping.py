@@ -18,7 +18,7 @@ from flatgrad.optim.base import update_with
 from flatgrad.parameters.support import Support
 from flatgrad.training import mpi
 
-Loss = Callable[..., object]  # of the parameters, the state and a batch
+Loss = Callable[..., object]  # takes the parameters, the state and a batch
 Metrics = dict[str, Array]
 Outcome = tuple[Array, tuple[Tree, Metrics]]
 _FORMS = "the loss must return a value, (value, state), or (value, state, metrics)"
@@ -26,14 +26,14 @@ _RESERVED = {"epoch", "loss", "learning_rate", "duration"}
 
 
 class _Retrace(FinalError):
-    """The step must be traced again, with checks on the changes of state that the loss drops."""
+    """The loss drops some changes of layer state, so the step must be traced again with run-time checks on those."""
 
     def __init__(self, suspects: set[int], error: Exception) -> None:
         self.suspects, self.error = suspects, error
 
 
 class Model(NamedTuple):
-    """All that a step changes."""
+    """Everything that a training step changes."""
 
     params: Tree
     state: Tree
@@ -41,7 +41,7 @@ class Model(NamedTuple):
 
 
 def one_number(value: Any, name: str = "the loss") -> Array:
-    """The value of a loss, checked."""
+    """``value``, after checking that it is a scalar."""
     if not is_numeric(value) or np.ndim(value):
         found = f"an array of shape {value.shape}" if is_numeric(value) else f"a {type(value).__name__}"
         raise TypeError(f"{name} must return one number, not {found}")
@@ -49,7 +49,7 @@ def one_number(value: Any, name: str = "the loss") -> Array:
 
 
 def _require_state(given: Tree, found: Tree) -> None:
-    """The second of a pair may have been meant as metrics or a prediction, which would then replace the state."""
+    """Check that the second item of the loss's pair is a state. Metrics or a prediction would silently replace it."""
     old, new = changes.entries(given), changes.entries(found)
     lacks_a_name = isinstance(given, dict) and not (isinstance(found, dict) and found.keys() >= given.keys())
     if (new and (given is None or (lacks_a_name and not old))) or (old and old.keys().isdisjoint(new)):
@@ -86,7 +86,7 @@ def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree, support: Suppo
 def _evaluate_for_training(
     loss: Loss, params: Tree, state: Tree, batch: Tree, support: Support, suspects: frozenset[int], scale: Scalar
 ) -> tuple[Array, Outcome]:
-    """What to differentiate, and the outcome."""
+    """The scaled loss, which is differentiated, and the outcome of ``_evaluate``."""
     watch = changes.StateWatch(state, suspects)
     with watch.active():
         result = _evaluate(loss, params, state, batch, support)
@@ -96,7 +96,8 @@ def _evaluate_for_training(
 
 
 class _Ties:
-    """Keeps an array that the parameters hold twice one array: its first place gets the whole gradient."""
+    """Keeps tied parameters tied. The first occurrence of a shared array gets the sum of the gradients, and its update
+    is then shared with the others."""
 
     def __init__(self, params: Tree) -> None:
         leaves, self.structure = tree.flatten(params)
@@ -118,7 +119,8 @@ class _Ties:
 
 
 def _across_ranks(comm: mpi.Comm, weight: Scalar, values: TreeT, old: Tree, new: Tree) -> tuple[TreeT, Tree]:
-    """The means of ``values`` and of the new state. Averaging its change leaves its constants exact."""
+    """The means over the ranks of ``values`` and of the new state. The state's change is what is averaged, so that
+    entries which have not changed stay exact."""
 
     def change(after: Array, before: Array) -> Array | None:
         return np.where(after == before, 0, after - before) if is_differentiable(after) else None
@@ -128,7 +130,7 @@ def _across_ranks(comm: mpi.Comm, weight: Scalar, values: TreeT, old: Tree, new:
 
 
 def _mean_loss(own_loss: Callable[[Tree], Array], params: Tree, comm: mpi.Comm, weight: Scalar) -> Array:
-    """The mean of the ranks' losses, as a tangent plane: its gradient is the mean of theirs."""
+    """The mean of the ranks' losses, linearised at ``params`` so that its gradient is the mean of their gradients."""
     fixed = stop_gradient(params)
     value, grads = mpi.mean(value_and_grad(own_loss)(fixed), comm, weight)
 
@@ -141,10 +143,10 @@ def _mean_loss(own_loss: Callable[[Tree], Array], params: Tree, comm: mpi.Comm, 
 def training_step(
     loss: Loss, optimizer: GradientTransformation, params: Tree, comm: mpi.Comm | None, strict: bool, support: Support
 ) -> Callable[..., tuple[Model, Array, float, Metrics]]:
-    """``(model, batch, weight, more) -> (model, value, more, this rank's loss and metrics)``.
+    """The compiled function ``(model, batch, weight, more) -> (model, value, more, this rank's loss and metrics)``.
 
-    ``more`` is positive if another batch follows. Under MPI it travels with the gradient, and so tells a rank
-    whose batches have run out whether the others have any left.
+    ``more`` is positive if another batch follows. Under MPI it is reduced together with the gradient, and so tells a
+    rank whose batches have run out whether the others have any left.
     """
     ties = _Ties(params)
 
@@ -182,7 +184,8 @@ def training_step(
 
 
 def origin_of_non_finite(loss: Loss, support: Support, params: Tree, state: Tree, batch: Tree, slope: bool) -> str:
-    """A clause on where the loss, or with ``slope`` its gradient, stops being finite. Empty if that is not found."""
+    """Text for a message, naming the line where the loss, or with ``slope`` its gradient, stops being finite. It is
+    empty if no such line is found."""
 
     def value(params: Tree, state: Tree, batch: Tree) -> Array:
         params, state, batch = by_value((params, state, batch))
@@ -192,10 +195,11 @@ def origin_of_non_finite(loss: Loss, support: Support, params: Tree, state: Tree
 
 
 def validation_step(loss: Loss, strict: bool, support: Support) -> Callable[..., Metrics]:
-    """``(params, state, batch) ->`` the loss and the metrics."""
+    """The compiled function from ``(params, state, batch)`` to a dict of the loss and the metrics."""
 
     def step(params: Tree, state: Tree, batch: Tree) -> Metrics:
-        params, state, batch = by_value((params, state, batch))  # as under the gradient
+        # Copies, as under the gradient, so that the loss's writes do not escape.
+        params, state, batch = by_value((params, state, batch))
         value, (_, metrics) = _evaluate(loss, params, state, batch, support)
         return {"loss": value, **metrics}
 

@@ -125,9 +125,9 @@ def test_second_derivatives(solved, exact, x, adjoint):
 @pytest.mark.sampled
 @BOTH
 def test_batches_with_their_own_times(adjoint):
-    members = DOSED * np.array([[1.0], [0.9], [1.2]])
+    batch = DOSED * np.array([[1.0], [0.9], [1.2]])
     found = fg.grad(lambda xs: np.sum(fg.vmap(weighted(functools.partial(dosed, adjoint=adjoint, **TIGHT)))(xs)))
-    assert_close(found(members), fg.vmap(fg.grad(weighted(dosed_exactly)))(members))
+    assert_close(found(batch), fg.vmap(fg.grad(weighted(dosed_exactly)))(batch))
 
 
 @pytest.mark.sampled

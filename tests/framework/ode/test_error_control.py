@@ -51,7 +51,7 @@ SIBLINGS = {
     "binomial checkpoints": (lambda k: forced(k, adjoint=ode.DiscreteAdjoint(fg.Binomial(4))), 0.0, FORCED),
     "inside jit": (fg.jit(forced), 0.0, FORCED),
     "inside a loop": (lambda k: fg.fori_loop(0, 1, lambda i, k: forced(k), k, fg.Periodic(1)), 0.0, FORCED),
-    "one member": (lambda k: fg.vmap(forced)(k + np.array([1.0, 0.0]))[1], 0.0, FORCED),
+    "one batch element": (lambda k: fg.vmap(forced)(k + np.array([1.0, 0.0]))[1], 0.0, FORCED),
 }
 
 
@@ -116,7 +116,7 @@ def test_a_network_that_starts_at_zero():
 @pytest.mark.slow
 @pytest.mark.parametrize("rtol", [1e-3, 1e-4])
 def test_a_year_of_a_random_network_in_float32(rtol):
-    """The benchmark's problem, for networks that nobody chose."""
+    """The benchmark's problem, for random networks."""
     model = layers.Chain(layers.Dense(4, 16, np.tanh), layers.Dense(16, 16, np.tanh), layers.Dense(16, 4))
     state, days = model.init(0)[1], np.arange(366.0)
 

@@ -1,4 +1,4 @@
-"""Solutions that can be called, and rest points."""
+"""Dense output and steady states."""
 
 import numpy as np
 import pytest

@@ -124,12 +124,12 @@ def test_fixed_steps_fail_when_the_state_overflows():
 
 @pytest.mark.parametrize("adjoint", [ode.DiscreteAdjoint(), ode.InterpolatingAdjoint(False)], ids=str)
 def test_masked_failures_leave_the_gradient_finite(adjoint):
-    def member(u0, a):
+    def solve_one(u0, a):
         options = {"saveat": [0.5, 2], "rtol": 1e-5, "adjoint": adjoint, "throw": False, "max_steps": 40}
         return ode.solve(lambda t, u, a: a * u @ np.diag(u), u0, (0, 2), a, **options)
 
     def loss(a):
-        solution = fg.vmap(member, (0, None))(np.array([[0.25], [1.0], [np.nan]]), a)
+        solution = fg.vmap(solve_one, (0, None))(np.array([[0.25], [1.0], [np.nan]]), a)
         return np.sum(np.where(solution.ok[:, None], solution.u[:, 1], 0)), solution
 
     gradient, solution = fg.grad(loss, has_aux=True)(1.0)

@@ -1,4 +1,4 @@
-"""Jumps in f that nobody declared, and things that happen at one instant."""
+"""Jumps in f that the user has not declared, and simultaneous events."""
 
 import itertools
 import math

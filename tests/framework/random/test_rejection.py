@@ -19,7 +19,7 @@ def test_the_distribution():
 
 
 def moved(a, x, factor):
-    """Where the quantile of x goes when a is multiplied."""
+    """The draw at the same cumulative probability as x, when a is scaled."""
     lower, upper = scipy.special.gammainc(a, x), scipy.special.gammaincc(a, x)
     return np.where(
         lower < 0.5, scipy.special.gammaincinv(a * factor, lower), scipy.special.gammainccinv(a * factor, upper)
@@ -52,8 +52,8 @@ def test_derivatives_of_two_orders(run):
 
 def test_members_dtypes_and_edges():
     keys = random.split(KEY, 3)
-    members = fg.vmap(lambda key: random.gamma(key, 1.0, 50, np.float32))(keys)
-    assert_same(members, np.stack([random.gamma(key, 1, 50, np.float32) for key in keys]))
+    batch = fg.vmap(lambda key: random.gamma(key, 1.0, 50, np.float32))(keys)
+    assert_same(batch, np.stack([random.gamma(key, 1, 50, np.float32) for key in keys]))
     np.testing.assert_array_equal(random.gamma(KEY, [0, -1, np.nan, np.inf, 1e-9]), [0, np.nan, np.nan, np.inf, 0])
     assert isinstance(random.gamma(KEY, 2), np.float64) and random.gamma(KEY, 1.0, (0, 2)).shape == (0, 2)
     assert fg.grad(lambda a: random.gamma(KEY, a))(1e-9) == 0

@@ -1,4 +1,4 @@
-"""Draws against closed forms. An estimate may be 4.5 standard errors off, which one in 150,000 is by chance."""
+"""Draws against closed forms. The limit is 4.5 standard errors, which chance exceeds once in 150,000 times."""
 
 import _thread
 import contextlib
@@ -92,7 +92,7 @@ def test_a_normal_distribution_with_wild_scales_and_a_narrow_direction(size):
 
 @slow
 def test_a_long_run_shows_no_bias():
-    """Long steps make the weights within a trajectory matter, and a shallow tree its limit."""
+    """Long steps exercise the weights within a trajectory, and a shallow tree exercises the depth limit."""
     for options in ({"target_accept": 0.6}, {"max_depth": 2}):
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             posterior = sample(lambda x: np.sum(3 * x - np.exp(x)), np.zeros(3), draws=100_000, **options)

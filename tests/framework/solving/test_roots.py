@@ -21,10 +21,10 @@ def test_every_linear_solver_under_every_transform(kind):
 
     np.testing.assert_allclose(solve(P), scipy.optimize.fsolve(coupled, np.zeros(3), P, xtol=1e-13), rtol=1e-11)
     check_derivatives(solve, (P,), 2)
-    members, gradient = np.stack([P, 2 * P]), fg.grad(lambda p: solve(p).sum())
-    expected = [gradient(p) for p in members]
-    np.testing.assert_allclose(fg.jit(fg.grad(lambda ps: fg.vmap(solve)(ps).sum()))(members), expected, rtol=1e-9)
-    np.testing.assert_allclose(fg.vmap(gradient)(members), expected, rtol=1e-9)
+    batch, gradient = np.stack([P, 2 * P]), fg.grad(lambda p: solve(p).sum())
+    expected = [gradient(p) for p in batch]
+    np.testing.assert_allclose(fg.jit(fg.grad(lambda ps: fg.vmap(solve)(ps).sum()))(batch), expected, rtol=1e-9)
+    np.testing.assert_allclose(fg.vmap(gradient)(batch), expected, rtol=1e-9)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, fg.jit])

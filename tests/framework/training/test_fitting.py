@@ -241,7 +241,7 @@ def test_arrays_of_another_library_are_data():
 
 def test_weights_in_an_object_that_is_no_tree_get_a_warning():
     params = {"p": 0.0, "model": types.SimpleNamespace(w=np.ones(2))}
-    with pytest.warns(UserWarning, match=r"no tree stay fixed \(params\.model\)"):
+    with pytest.warns(UserWarning, match=r"not a tree stay fixed \(params\.model\)"):
         fit(lambda p, s, b: p["p"] ** 2, params, epochs=0)
 
 

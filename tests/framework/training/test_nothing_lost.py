@@ -198,7 +198,7 @@ def test_metrics_are_not_taken_for_the_state(state):
 
 
 class Training:
-    """A run with every kind of state, which fails once at the place and in the epoch that it is told."""
+    """A run with every kind of state, which fails once, at the given place and epoch."""
 
     def __init__(self, place=None, error=None):
         self.place, self.error = place, error
