@@ -98,7 +98,7 @@ def test_blow_up_names_the_time():
     assert info.value.t == pytest.approx(1, abs=1e-3)
 
 
-def test_compiled_failures_name_the_member_and_the_cause():
+def test_compiled_failures_name_the_batch_element_and_the_cause():
     run = fg.jit(fg.vmap(lambda u0, limit: ode.solve(blow_up, u0, (0, 2), max_steps=limit).u_end, (0, None)))
     np.testing.assert_allclose(run(np.array([0.1, 0.25]), 1000), [0.125, 0.5], rtol=1e-3)
     with pytest.raises(ode.SolveError, match=r"t = 0\.9999\d+ \(batch element 1\).*blows up") as info:

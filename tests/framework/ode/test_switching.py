@@ -130,7 +130,7 @@ def test_elements_that_switch_together_keep_their_own_derivatives():
 
 
 @pytest.mark.slow
-def test_members_switch_at_their_own_times():
+def test_batch_elements_switch_at_their_own_times():
     ends = np.array([0.5, 1.0, 3.0])
     np.testing.assert_allclose(fg.jit(fg.vmap(fg.grad(infusion)))(ends), np.exp(ends - 2) * [1, 1, 0], rtol=1e-5)
 

@@ -50,7 +50,7 @@ def test_derivatives_of_two_orders(run):
     np.testing.assert_allclose(second, (up - 2 * x + down) / (h * a) ** 2, rtol=1e-4, atol=1e-6)
 
 
-def test_members_dtypes_and_edges():
+def test_batches_dtypes_and_edges():
     keys = random.split(KEY, 3)
     batch = fg.vmap(lambda key: random.gamma(key, 1.0, 50, np.float32))(keys)
     assert_same(batch, np.stack([random.gamma(key, 1, 50, np.float32) for key in keys]))
