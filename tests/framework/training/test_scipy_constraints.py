@@ -147,5 +147,5 @@ def test_the_line_of_a_loss_that_is_not_finite():
         y = np.sqrt(x - 2)
         return y + x
 
-    with pytest.raises(ValueError, match=rf"starting point; .*conditions.py:{loss.__code__.co_firstlineno + 1} "):
+    with pytest.raises(ValueError, match=rf"starting point; .*constraints.py:{loss.__code__.co_firstlineno + 1} "):
         fg.minimize(loss, 1.0)
