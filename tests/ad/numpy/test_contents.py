@@ -61,7 +61,7 @@ def test_jit_notices_edits_to_what_it_reads_in_an_object():
         assert apply(callable_, x) == 2 * before
 
 
-def test_an_object_is_shared_unless_it_looks_like_members():
+def test_an_object_is_shared_unless_it_looks_like_batch_elements():
     xs = np.ones((3, 2))
     assert fg.vmap(lambda model, x: model(x))(Model([1, 2]), xs).tolist() == [3, 3, 3]
     assert fg.vmap(lambda model, x: model(x), (None, 0))(Model(xs), xs).tolist() == [6, 6, 6]

@@ -67,7 +67,7 @@ def test_a_loop_of_run_time_length_with_a_branch(transform):
 
 
 @BOTH
-def test_the_trip_count_depends_on_the_value(transform):
+def test_the_iteration_count_depends_on_the_value(transform):
     f = transform(fg.value_and_grad(lambda x: fg.while_loop(lambda y: y < 20, lambda y: y * x, x)))
     assert [f(3.0), f(2.0), f(25.0)] == [(27, 27), (32, 80), (25, 1)]
     assert_same(transform(fg.vmap(f))(np.array([3.0, 2, 25])), (np.array([27.0, 32, 25]), np.array([27.0, 80, 1])))
@@ -127,7 +127,7 @@ def test_scan_takes_a_range(transform):
 
 
 @BOTH
-def test_an_empty_array_is_indexed_only_if_there_is_a_trip(transform):
+def test_an_empty_array_is_indexed_only_if_there_is_an_iteration(transform):
     def body(i, c):
         c[0][i] = 1
         return c[0], c[1] + c[0][i]

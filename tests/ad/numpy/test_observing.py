@@ -34,7 +34,7 @@ def test_jit_follows_the_values(f, one, other):
     assert compiled.compilations <= 2
 
 
-def test_members_that_may_differ_get_the_general_result():
+def test_batch_elements_that_may_differ_get_the_general_result():
     assert_same(fg.vmap(np.linalg.eigvals)(np.stack([SHEAR, TURN])), np.array([[2, 3], [1j, -1j]]))
 
 

@@ -107,7 +107,7 @@ def test_a_failure_of_ours_alone_is_a_refusal(way):
         way(lambda x: np.lexsort(x[0]), X)
 
 
-def test_an_error_that_depends_on_the_members_values_stays_what_it_is():
+def test_an_error_that_depends_on_the_batch_elements_values_stays_what_it_is():
     with pytest.raises(ValueError, match="batch element 1") as found:
         fg.vmap(lambda q: np.quantile(X, q))(np.array([0.5, 2.0]))
     assert not isinstance(found.value, fg.TraceError)

@@ -46,7 +46,7 @@ def test_check_names_the_first_failure(transform):
     f(X)
 
 
-def test_check_names_the_member():
+def test_check_names_the_batch_element():
     for f in (fg.vmap(checked), fg.jit(fg.vmap(checked))):
         with pytest.raises(ValueError, match=r"nan is not positive \(batch element 1\)"):
             f(np.array([[1, 1], [1, np.nan]]))

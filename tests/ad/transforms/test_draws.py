@@ -200,19 +200,19 @@ def test_draws_in_a_function_under_jit(name):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_draws_in_a_function_without_jit(name):
-    ours, twin, (f, python) = np.random.default_rng(0), np.random.default_rng(0), FUNCTIONS[name]
-    assert_same([f(x, ours) for x in XS], [python(x, twin) for x in XS])
-    assert next_draws(ours) == next_draws(twin)
+    ours, reference, (f, python) = np.random.default_rng(0), np.random.default_rng(0), FUNCTIONS[name]
+    assert_same([f(x, ours) for x in XS], [python(x, reference) for x in XS])
+    assert next_draws(ours) == next_draws(reference)
 
 
 def test_a_checkpoint_sees_the_same_draws_again():
     def noisy(rate, g, wrap):
-        def stretch(u):
+        def block(u):
             for _ in range(300):
                 u = u + 0.01 * rate * np.sin(u) * g.normal()
             return u
 
-        return wrap(stretch)(wrap(stretch)(rate))
+        return wrap(block)(wrap(block)(rate))
 
     draws_as_python(
         lambda rate, g: fg.grad(lambda r: noisy(r, g, fg.checkpoint))(rate),
@@ -222,12 +222,12 @@ def test_a_checkpoint_sees_the_same_draws_again():
 
 
 def test_a_constant_draws_once():
-    ours, twin = np.random.default_rng(0), np.random.default_rng(0)
-    offset, first = fg.constant(lambda: ours.normal(size=2)), twin.normal(size=2)
+    ours, reference = np.random.default_rng(0), np.random.default_rng(0)
+    offset, first = fg.constant(lambda: ours.normal(size=2)), reference.normal(size=2)
     f = fg.jit(lambda x: x + offset())
     assert_same([f(1.0), f(2.0)], [1 + first, 2 + first])
     assert f.compilations == 1
-    assert next_draws(ours) == next_draws(twin)
+    assert next_draws(ours) == next_draws(reference)
 
 
 def test_a_generator_that_is_seeded_inside_repeats_its_draws():

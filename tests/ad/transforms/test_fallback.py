@@ -352,7 +352,7 @@ def test_a_missed_guard_repeats_no_effect(outcome, name):
 
 
 @pytest.mark.parametrize("name", EFFECTS)
-def test_vmaps_loop_has_each_effect_once_for_each_member(outcome, name):
+def test_vmaps_loop_has_each_effect_once_for_each_batch_element(outcome, name):
     case = EFFECTS[name], of_a_key, [np.stack([LOW, HIGH, LOW])]
     with warnings.catch_warnings(action="ignore", category=fg.FallbackWarning):
         assert outcome(fg.vmap, *case) == outcome(lambda f: lambda batch: [f(x) for x in batch], *case)

@@ -24,7 +24,7 @@ def no_reruns(monkeypatch):
     def refuse(*args):
         raise AssertionError("the function ran again")
 
-    monkeypatch.setattr(special_points.SpecialPoints, "_undone", refuse)
+    monkeypatch.setattr(special_points.SpecialPoints, "_without_side_effects", refuse)
     monkeypatch.setattr(special_points.SpecialPoints, "_branch", refuse)
 
 
@@ -358,7 +358,7 @@ def test_a_cache_does_not_swallow_the_gradient(run, equal):
 
 
 def test_effects_happen_once_and_draws_are_the_first_runs(run, capsys):
-    rng, twin, seen, counts, state = np.random.default_rng(1), np.random.default_rng(1), [], np.zeros(2), {"n": 0}
+    rng, reference, seen, counts, state = np.random.default_rng(1), np.random.default_rng(1), [], np.zeros(2), {"n": 0}
 
     def f(x):
         print("called")
@@ -369,8 +369,8 @@ def test_effects_happen_once_and_draws_are_the_first_runs(run, capsys):
 
     gradient = run(fg.grad(f))
     for n in (1, 2, 3):
-        assert_allclose(gradient(0.0), 2 * n * n * twin.normal(), rtol=1e-6)
-    assert (state["n"], counts[0], seen, rng.normal()) == (3, 6, [1, 1, 1], twin.normal())
+        assert_allclose(gradient(0.0), 2 * n * n * reference.normal(), rtol=1e-6)
+    assert (state["n"], counts[0], seen, rng.normal()) == (3, 6, [1, 1, 1], reference.normal())
     assert capsys.readouterr().out == "called\n" * 3
 
 

@@ -464,7 +464,7 @@ def test_it_does_what_python_does(program):
 
 
 @pytest.mark.filterwarnings("ignore::flatgrad.FallbackWarning")
-def test_vmap_writes_to_an_array_that_a_member_chose():
+def test_vmap_writes_to_an_array_that_a_batch_element_chose():
     rows = [np.zeros(1), np.zeros(1)]
 
     def f(x):

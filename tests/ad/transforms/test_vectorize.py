@@ -45,7 +45,7 @@ def test_an_empty_batch():
     assert fg.vmap(fg.grad(f))(A[:0]).shape == (0, 3)
 
 
-def test_members_write_to_their_own_copies():
+def test_batch_elements_write_to_their_own_copies():
     def f(i, x, shared):
         x[i] = shared[i]
         shared[i] = -1
@@ -57,7 +57,7 @@ def test_members_write_to_their_own_copies():
     assert_same([a, shared], [A, X])
 
 
-def test_gradients_per_member_and_through_the_batch():
+def test_gradients_per_batch_element_and_through_the_batch():
     def loss(w, row):
         return np.tanh(w @ row) ** 2
 
@@ -70,16 +70,16 @@ def test_gradients_per_member_and_through_the_batch():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: fg.vmap(np.add)(A, X), r"args\[1\]: expected 2 members"),
-        (lambda: fg.vmap(lambda a, b: a)(A, b=X), r": b: expected 2 members"),
-        (lambda: fg.vmap(np.sin, axis_size=5)(X), "expected 5 members"),
+        (lambda: fg.vmap(np.add)(A, X), r"args\[1\]: expected 2 batch elements"),
+        (lambda: fg.vmap(lambda a, b: a)(A, b=X), r": b: expected 2 batch elements"),
+        (lambda: fg.vmap(np.sin, axis_size=5)(X), "expected 5 batch elements"),
         (lambda: fg.vmap(np.add)(X, 1.0), "give None in in_axes"),
         (lambda: fg.vmap(np.sin)([1.0, 2.0]), "a list is a tree"),
         (lambda: fg.vmap(np.sin, None)(X), "axis_size"),
         (lambda: fg.vmap(lambda: 1.0, axis_size=-1)(), "axis_size"),
         (lambda: fg.vmap(np.add, (0,))(X, X), "in_axes has 1 entries for 2 positional arguments"),
         (lambda: fg.vmap(np.sin, (0.5,))(X), "integer or None"),
-        (lambda: fg.vmap(np.sin, 0, None)(X), "differs between members"),
+        (lambda: fg.vmap(np.sin, 0, None)(X), "differs between batch elements"),
         (lambda: fg.vmap(np.sin, 0, 2)(X), "out_axes"),
     ],
 )

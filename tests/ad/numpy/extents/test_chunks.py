@@ -100,6 +100,6 @@ def test_the_lanes_follow_the_true_length(monkeypatch, count):
     assert count <= for_gpu(lanes)(np.ones(50_000), count) <= max(8 * count, 128)
 
 
-def test_a_bad_index_names_the_first_and_no_member():
+def test_a_bad_index_names_the_first_and_no_batch_element():
     with pytest.raises(IndexError, match=r"index 7 is out of bounds for axis 0 with size 5$"):
         for_gpu(lambda a, at: a[0][at[at > 0]].sum())(A, np.array([0, 1, 7, 0, 9, 2]))

@@ -102,7 +102,7 @@ CALLS = {
 
 
 def traced(f):
-    """``f`` on a traced array of any dtype: the one member of a batch."""
+    """``f`` on a traced array of any dtype: the one element of a batch."""
     return lambda a: tree.map(lambda y: y[0], fg.vmap(f)(a[None]))
 
 

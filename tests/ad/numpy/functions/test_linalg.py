@@ -269,10 +269,10 @@ def test_results_that_do_not_depend_on_the_basis(name):
 def test_such_results_compiled_and_batched(name, dtype):
     f, a = WITHOUT_A_BASIS[name]
     gradient = fg.grad(lambda a: np.sum(f(a) * np.arange(9, dtype=a.dtype).reshape(3, 3)))
-    members = np.stack([a, a + np.diag([0.1, 0.2, 0.4])])
-    expected = [gradient(member) for member in members]
+    stack = np.stack([a, a + np.diag([0.1, 0.2, 0.4])])
+    expected = [gradient(matrix) for matrix in stack]
     for batched in (fg.vmap(gradient), fg.jit(fg.vmap(gradient)), fg.vmap(fg.jit(gradient))):
-        np.testing.assert_allclose(batched(members.astype(dtype)), expected, atol=1e-8 if dtype == "f8" else 1e-3)
+        np.testing.assert_allclose(batched(stack.astype(dtype)), expected, atol=1e-8 if dtype == "f8" else 1e-3)
     for mode in ("forward", "reverse"):
         with contextlib.suppress(linalg.LinAlgError):
             assert np.isnan(fg.jacobian(gradient, mode=mode)(a)).any()

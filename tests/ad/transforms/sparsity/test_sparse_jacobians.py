@@ -66,7 +66,7 @@ EXACT = {
     "mask": lambda x: np.where(np.arange(N) < 4, x, x[::-1]) * (np.arange(N) % 3),
     "arrow": fg.grad(lambda x: np.sum((x[1:] - x[0]) ** 4)),
     "custom rule": lambda x: rounded(x) + fg.stop_gradient(x.sum()),
-    "members": lambda x: fg.vmap(lambda r: fg.cond(r[0] > 1, np.sin, np.cos, r))(x.reshape(4, 3)),
+    "map": lambda x: fg.vmap(lambda r: fg.cond(r[0] > 1, np.sin, np.cos, r))(x.reshape(4, 3)),
     "checkpoint": fg.checkpoint(lambda x: x[1:] * x[:-1]),
     "constant": lambda x: np.ones(3),
 }
