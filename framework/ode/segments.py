@@ -65,9 +65,8 @@ class Segments:
     schedule: Schedule
     continuous: Sequence[ContinuousCallback]
     switches: Switches | None = None
-    make_error: Callable[..., Exception] | None = (
-        None  # Makes the error for a derivative that misses a jump. None turns jump detection off.
-    )
+    # Makes the error for a derivative that misses a jump. None turns jump detection off.
+    make_error: Callable[..., Exception] | None = None
     recorded: Mapping[int, RecordedField] = field(default_factory=dict)  # recorded conditions, by callback index
     # Finds the switches again, if an effect may change Python state that f reads..
     find_again: Callable[[Array, Array], Switches | None] | None = None
