@@ -23,10 +23,10 @@ from flatgrad.ad.numpy.values import holds_traced
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.python import operators, subclasses, tables
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.spaces import Span, space_of
+from flatgrad.ad.python.control.spaces import TracedRange, space_of
 from flatgrad.ad.python.control.statements import select, truth
 from flatgrad.ad.python.iteration import iterate
-from flatgrad.ad.python.memory import assembling, ledger, lists, promotion, queues, scalars
+from flatgrad.ad.python.memory import ledger, lists, promotion, queues, scalars, sparse_writes
 from flatgrad.ad.python.memory.abstract import Composite
 from flatgrad.ad.python.memory.exposure import chosen, current, exposed, key
 from flatgrad.ad.python.memory.keys import derived, key_in
@@ -37,7 +37,7 @@ from flatgrad.ad.python.memory.session import allocated, local, look
 from flatgrad.ad.python.memory.slots import UNBOUND, Entry, Items, inherits
 from flatgrad.ad.python.memory.standins import GROWING, Digest, TaggedUnion
 from flatgrad.ad.python.memory.text import holds_unknown
-from flatgrad.ad.python.memory.unhooked import PURE, require_current, require_fit, require_hashable, unhooked
+from flatgrad.ad.python.memory.unhooked import PURE, require_accepts_traced, require_current, require_hashable, unhooked
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass, owner_of, plain_view
 from flatgrad.ad.python.methods import as_array, resolved, special
 from flatgrad.ad.scipy.sparse.array import SparseArray
@@ -190,7 +190,7 @@ def item(container: Any, index: Any) -> Any:
         elif kind is list and type(index) is slice and (found := reads.last(container, index)) is not None:
             return found
         elif kind is np.ndarray and is_traced_data(index):
-            kind = type(container := reads.beside_traced(container))
+            kind = type(container := reads.as_traced_operand(container))
         elif isinstance(container, GROWING):
             reads.open(container)
         reads.look([index])
@@ -212,7 +212,7 @@ def item(container: Any, index: Any) -> Any:
         return _array_item(container, _array_index(index))
     if method := special(container, "__getitem__"):
         return method(container, index)
-    return native_item(container.specialised() if kind is Span else container, index)
+    return native_item(container.specialised() if kind is TracedRange else container, index)
 
 
 def native_item(container: Any, index: Any) -> Any:
@@ -227,7 +227,7 @@ def native_item(container: Any, index: Any) -> Any:
         return _sequence_item(container, index)
     if isinstance(container, dict):
         return entry(container, index)
-    if is_subclass(container) and subclasses.meet(container, index):
+    if is_subclass(container) and subclasses.needs_tracing(container, index):
         return subclasses.method(container, "__getitem__", index)
     if container is np.r_ or container is np.c_:
         return _joined(container, _array_index(index))
@@ -240,7 +240,7 @@ def native_item(container: Any, index: Any) -> Any:
     if is_sparse(container):
         return allocated(current(container)[_array_index(index)])
     look(container)
-    if is_of_pandas(container) and tables.meet(container, index):
+    if is_of_pandas(container) and tables.needs_tracing(container, index):
         return tables.item(container, index)
     own, index = current(container), _array_index(index) if local.now.promotions else index
     if isinstance(own, type | str) or getattr(kind, "_wraps_arrays", False):
@@ -292,7 +292,7 @@ def store_item(container: Any, index: Any, value: Any) -> None:
         value = _as_stored(container, index, value)
     if reads := local.reads:
         if kind is TracedArray and type(value) is np.ndarray:
-            value = reads.beside_traced(value)
+            value = reads.as_traced_operand(value)
         reads.look([index] if isinstance(container, dict | list) and type(index) is not slice else [index, value])
         if isinstance(container, GROWING):
             reads.open(container)
@@ -341,7 +341,7 @@ def store_natively(container: Any, index: Any, value: Any) -> None:
         index, value = _array_index(index), as_data(value)
         promotion.written(plain_view(container.base), is_traced_data((index, value))).flat[index] = value
         promotion.rest(container.base)
-    elif is_of_pandas(container) and tables.meet(container, index, value):
+    elif is_of_pandas(container) and tables.needs_tracing(container, index, value):
         tables.store(container, index, value)
     else:
         store_in_object(container, lambda own: operator.setitem(own, _array_index(index), as_data(value)), value, index)
@@ -356,12 +356,14 @@ def store_in_object(thing: object, store: Callable[[Any], None], value: object, 
         promotion.rest(data)
         return
     will_change(thing, f"writes to a {type(thing).__name__}")
-    assembling.admit(thing, as_data(value))
+    sparse_writes.admit(thing, as_data(value))
     own = thing if isinstance(thing, SparseArray) else current(thing)
     if is_traceable(type(own)) and not is_any_plain(own):
         store(own)
     else:
-        require_fit(own, [own, *heap.reach([as_data(value), index], heap.is_code)], f"a {type(own).__name__}")
+        require_accepts_traced(
+            own, [own, *heap.reach([as_data(value), index], heap.is_code)], f"a {type(own).__name__}"
+        )
         unhooked(store, [own], {}, PURE, own)
 
 

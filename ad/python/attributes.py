@@ -30,7 +30,7 @@ from flatgrad.ad.python.access import as_data, if_bound, item, store_in_object, 
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.failures import raised
 from flatgrad.ad.python.control.handlers import catching
-from flatgrad.ad.python.control.spaces import Span
+from flatgrad.ad.python.control.spaces import TracedRange
 from flatgrad.ad.python.control.statements import truth
 from flatgrad.ad.python.memory import keys, promotion, scalars
 from flatgrad.ad.python.memory.exposure import current
@@ -123,13 +123,13 @@ def attribute(owner: Any, name: str) -> Any:
     if kind is Digest and name in ("hex", "encode", "tobytes"):
         return lambda *args, **kwargs: keys.derived(getattr(type(owner.plain), name), owner, *args, **kwargs)
     if isinstance(owner, StandIn):
-        return getattr(owner.specialised(), name) if isinstance(owner, Span) else owner.refuse()
+        return getattr(owner.specialised(), name) if isinstance(owner, TracedRange) else owner.refuse()
     has_second_way = state.stage is not None and takes_hooks(static_attribute(kind, "__getattr__"))
     try:
         with catching(lambda: (AttributeError,)) if has_second_way else contextlib.nullcontext():
             method = special(owner, "__getattribute__")
             found = method(owner, name) if method else plain_attribute(owner, name)
-        return local.reads.ask_again(owner, name, found) if local.reads and _is_worked_out_in_c(kind, name) else found
+        return local.reads.ask_again(owner, name, found) if local.reads and _is_computed_in_c(kind, name) else found
     except AttributeError:
         if method := special(owner, "__getattr__"):
             return method(owner, name)
@@ -138,7 +138,7 @@ def attribute(owner: Any, name: str) -> Any:
     return _of_library(owner, name)
 
 
-def _is_worked_out_in_c(kind: type, name: str) -> bool:
+def _is_computed_in_c(kind: type, name: str) -> bool:
     """Whether C computes the attribute from hidden state, as for weak proxies, thread-locals and ctypes' numbers."""
     if issubclass(kind, (threading.local, *weakref.ProxyTypes)):
         return True
@@ -272,7 +272,7 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
             setattr(owner, name, as_data(value))
     elif getattr(kind, "_wraps_arrays", False):
         store_in_object(owner, lambda own: setattr(own, name, as_data(value)), value)
-    elif not plainly and labelled.is_table(owner) and tables.meet(owner, value):
+    elif not plainly and labelled.is_table(owner) and tables.needs_tracing(owner, value):
         tables.store_attribute(owner, name, value)
     elif _is_plain_store(kind, found, plainly):
         will_write(Attribute(owner, name))

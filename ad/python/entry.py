@@ -23,7 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Written(Generic[P, T]):
+class HookedFunction(Generic[P, T]):
     """A wrapper that runs a user's function with hooks inside a transform, and unchanged outside one."""
 
     __slots__ = ("__wrapped__", "_keeps_subclasses")
@@ -68,8 +68,10 @@ def as_written(function: Callable[P, T], keeps_subclasses: bool = False) -> Call
     An ``ndarray`` subclass with traced values is returned as a base array, unless ``keeps_subclasses`` is set.
     """
     scope = getattr(function, "__globals__", None)  # a bound method forwards this to its function
-    is_ours = type(function) is Written or (type(scope) is dict and author(scope.get("__name__")) is Author.FLATGRAD)
-    return function if is_ours else Written(function, keeps_subclasses)
+    is_ours = type(function) is HookedFunction or (
+        type(scope) is dict and author(scope.get("__name__")) is Author.FLATGRAD
+    )
+    return function if is_ours else HookedFunction(function, keeps_subclasses)
 
 
 def as_callback(x: Any) -> object:
@@ -77,9 +79,9 @@ def as_callback(x: Any) -> object:
     if type(x) in (list, tuple) and any(map(callable, x)):
         return type(x)(map(as_callback, x))
     if type(x) is MethodDescriptorType or isinstance(getattr(x, "__self__", None), list | dict | set | deque):
-        return Written(x)
+        return HookedFunction(x)
     method = x if isinstance(x, FunctionType) else getattr(x, "__func__", type(x).__call__)
-    return Written(x) if is_users(method) or type(x) is functools.partial else x
+    return HookedFunction(x) if is_users(method) or type(x) is functools.partial else x
 
 
 @contextlib.contextmanager

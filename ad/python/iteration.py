@@ -12,7 +12,7 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.handlers import catching
-from flatgrad.ad.python.control.spaces import Span
+from flatgrad.ad.python.control.spaces import TracedRange
 from flatgrad.ad.python.memory import lists, scalars
 from flatgrad.ad.python.memory.exposure import chosen, current, exposed, key, settled
 from flatgrad.ad.python.memory.mutation import viewed, whole, will_advance
@@ -99,7 +99,7 @@ def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
         iterable = iterable if iterable.ndim else iter(scalars.like(iterable))
     elif (is_plain(iterable) or (is_subclass(iterable) and not special(iterable, "__iter__"))) and iterable.ndim:
         iterable = allocated(_elements(iterable))
-    elif kind is TaggedUnion or kind is Span:
+    elif kind is TaggedUnion or kind is TracedRange:
         return iterate(settled(iterable) if kind is TaggedUnion else iterable.specialised(), pattern)
     elif kind in (list, dict) and not (local.now.has_stand_ins or is_staged()):
         pass

@@ -11,7 +11,7 @@ import numpy as np
 from flatgrad.ad import labelled
 from flatgrad.ad.core import state
 from flatgrad.ad.core.libraries import Author, author, is_inlined
-from flatgrad.ad.python.memory.hashing import LENT
+from flatgrad.ad.python.memory.hashing import HOOKED_CODE
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import static_attribute
 from flatgrad.ad.python.rewriting import HOOKS
@@ -57,7 +57,7 @@ def special(thing: object, name: str) -> Callable[..., Any] | None:
     method = found = getattr(type(thing), name, None)
     if type(found) is FunctionType and found.__code__ is _SILENCED:
         method = inspect.unwrap(found)
-    elif type(found) is FunctionType and found.__code__ is LENT:
+    elif type(found) is FunctionType and found.__code__ is HOOKED_CODE:
         method = found.__wrapped__  # type: ignore[attr-defined]
     if not takes_hooks(method) or found is not static_attribute(type(thing), name):
         return None

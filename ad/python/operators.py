@@ -28,9 +28,9 @@ from flatgrad.ad.primitives.elementwise import untied
 from flatgrad.ad.python import paths, subclasses, tables
 from flatgrad.ad.python.control import narrowing
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.spaces import Span
+from flatgrad.ad.python.control.spaces import TracedRange
 from flatgrad.ad.python.control.statements import Truth, both, either, negation, truth
-from flatgrad.ad.python.memory import assembling, lists, promotion
+from flatgrad.ad.python.memory import lists, promotion, sparse_writes
 from flatgrad.ad.python.memory.abstract import Leaf
 from flatgrad.ad.python.memory.aliases import has_lost_identity, may_be_same, refuse_identity
 from flatgrad.ad.python.memory.exposure import current, exposed, key
@@ -67,7 +67,7 @@ ARITHMETIC = (
     "or",
     "xor",
 )
-MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _ARRAYS = (np.ndarray, np.generic, TracedArray, RunTimeArray)
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _KEYS: type = type({}.keys())
@@ -84,7 +84,7 @@ def _as_operand(x: object, other: object) -> object:
     if type(x) in (*GROWING, tuple) and isinstance(other, _ARRAYS) and not is_weak_leaf(other):
         x = exposed(x, lists.as_array)
         return asarray(x) if type(x) in (list, tuple) and holds_traced(x) else x
-    return lists.expand(x) if isinstance(x, GROWING) else x.specialised() if type(x) is Span else current(x)
+    return lists.expand(x) if isinstance(x, GROWING) else x.specialised() if type(x) is TracedRange else current(x)
 
 
 def _method(x: object, name: str) -> Binary | None:
@@ -96,7 +96,7 @@ def _method(x: object, name: str) -> Binary | None:
 
 def _by_methods(name: str, a: object, b: object) -> object:
     """Python's operator dispatch, where either operand has a user's method. NotImplemented leaves it to Python."""
-    reflected = f"__{MIRRORED[name]}__" if name in MIRRORED else f"__r{name}__"
+    reflected = f"__{REFLECTED[name]}__" if name in REFLECTED else f"__r{name}__"
     left, right = _method(a, f"__{name}__"), _method(b, reflected)
     is_array_like = hasattr(type(b), "__array__") or hasattr(type(b), "__len__")
     defers = not isinstance(a, _ARRAYS) or is_weak_leaf(a) or not (is_array_like or np.ndim(a))
@@ -114,7 +114,7 @@ def _by_methods(name: str, a: object, b: object) -> object:
 
 def _compared_exactly(name: str, a: Any, b: Any) -> object:
     """Compare a traced float exactly with a Fraction or Decimal, whose own method would need a concrete float."""
-    name, traced, other = (name, a, b) if type(a) is TracedArray else (MIRRORED[name], b, a)
+    name, traced, other = (name, a, b) if type(a) is TracedArray else (REFLECTED[name], b, a)
     is_exact = isinstance(other, numbers.Rational | decimal.Decimal) and not isinstance(other, int | np.generic)
     if not is_exact or traced.dtype != np.float64:
         return NotImplemented
@@ -143,14 +143,14 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> object:
     if TracedArray in (kinds := {type(a), type(b)}) and name != "mod":
         if not kinds.isdisjoint((str, type(None))):
             require_allowed(function, a, b)
-        elif name in MIRRORED and (found := _compared_exactly(name, a, b)) is not NotImplemented:
+        elif name in REFLECTED and (found := _compared_exactly(name, a, b)) is not NotImplemented:
             return found
     if type(a) in (str, Text) and name in ("add", "mod") and (name == "mod" or holds_unknown((a, b))):
         return text(function, a, b)
     if (result := _by_methods(name, a, b)) is not NotImplemented:
         return result
     look(a, b)
-    if (is_subclass(a) or is_subclass(b)) and subclasses.meet(a, b):
+    if (is_subclass(a) or is_subclass(b)) and subclasses.needs_tracing(a, b):
         return subclasses.operate(name, a, b)
     if name in ("eq", "ne") and inherits(a, "__eq__") and inherits(b, "__eq__"):
         return same(a, b) if name == "eq" else negation(same(a, b))
@@ -159,7 +159,7 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> object:
         return truth(equal) if name == "eq" else negation(equal)
     if name == "mul" and (isinstance(a, list | tuple | str) or isinstance(b, list | tuple | str)):
         a, b = (operator.index(x) if type(x) is TracedArray and is_weak_leaf(x) else x for x in (a, b))
-    return _natively(function, _as_operand(a, b), _as_operand(b, a), is_shallow=name not in (*MIRRORED, "mod"))
+    return _natively(function, _as_operand(a, b), _as_operand(b, a), is_shallow=name not in (*REFLECTED, "mod"))
 
 
 def _natively(function: Callable[..., Any], *operands: object, is_shallow: bool = True) -> Any:
@@ -169,7 +169,7 @@ def _natively(function: Callable[..., Any], *operands: object, is_shallow: bool 
         return allocated_within([function(*operands)])
     if all(isinstance(x, type | UnionType | None) for x in operands):
         return function(*operands)
-    if any(map(is_of_pandas, operands)) and tables.meet(operands):
+    if any(map(is_of_pandas, operands)) and tables.needs_tracing(operands):
         return tables.operate(function, operands)
     return unhooked(function, operands, {}, PURE)
 
@@ -182,7 +182,7 @@ def _binary(name: str) -> Binary:
             return carried(function, (a, b), function(a, b)) if local.now.has_stand_ins else function(a, b)
         if type(a) in _NUMERIC and type(b) in _NUMERIC:
             if local.reads and (is_unknown_array(a) or is_unknown_array(b)):
-                a, b = local.reads.beside_traced(a), local.reads.beside_traced(b)
+                a, b = local.reads.as_traced_operand(a), local.reads.as_traced_operand(b)
             result = function(read(a) if type(a) is np.ndarray else a, read(b) if type(b) is np.ndarray else b)
             return allocated(result) if type(result) is np.ndarray else result
         if local.reads and type(a) is type(b) and (name, type(a)) in _JOINS:
@@ -250,13 +250,13 @@ def _in_place(name: str) -> Binary:
     def hook(a: Any, b: object) -> object:
         kind = type(a)
         is_table = type(b) not in _NUMERIC and is_of_pandas(b)
-        if is_table and (is_plain(a) or (kind is TracedArray and not a.scalar)) and tables.meet(a, b):
+        if is_table and (is_plain(a) or (kind is TracedArray and not a.scalar)) and tables.needs_tracing(a, b):
             return tables.into_array(hook, a, b)
         is_special = not (kind in _NUMERIC and type(b) in _NUMERIC) and (is_subclass(a) or is_subclass(b))
-        if is_special and _is_written_in_c(a, name) and subclasses.meet(a, b):
+        if is_special and _is_written_in_c(a, name) and subclasses.needs_tracing(a, b):
             return subclasses.operate(name, a, b, in_place=True)
         if kind is TracedArray and not a.scalar:
-            b = b if type(b) in SIMPLE else _as_operand(local.reads.beside_traced(b) if local.reads else b, a)
+            b = b if type(b) in SIMPLE else _as_operand(local.reads.as_traced_operand(b) if local.reads else b, a)
             require_current([] if type(b) in _NUMERIC or type(b) is TaggedUnion else [b], f"an array's __i{name}__")
             return split(b, lambda option: hook(a, option)) if type(b) is TaggedUnion else function(a, b)
         if kind in SIMPLE or (is_cupy(a) and not a.ndim):  # CuPy has 0-d arrays where NumPy has scalars
@@ -288,12 +288,12 @@ def _in_place(name: str) -> Binary:
             will_change(a, "changes a set in place")
             look(b)
             return function(a, b)
-        if is_of_pandas(a) and tables.meet(a, b):
+        if is_of_pandas(a) and tables.needs_tracing(a, b):
             tables.will_write_to(a)
         else:
             will_change(lists.expand(a), f"changes a {kind.__name__} in place")
         if is_sparse(a) and a.format == "lil":  # the one format whose sums are in place
-            assembling.admit(a, _as_operand(b, a))
+            sparse_writes.admit(a, _as_operand(b, a))
             return function(a, _as_operand(b, a))
         return _natively(function, current(a), _as_operand(b, a))
 
@@ -312,7 +312,7 @@ def _unary(name: str) -> Callable[[object], object]:
             return split(a, hook)
         method = special(a, f"__{name}__")
         look(None if method else a)
-        if not method and subclasses.meet(a):
+        if not method and subclasses.needs_tracing(a):
             return subclasses.operate(name, a)
         return method(a) if method else _natively(function, current(a))
 
@@ -362,7 +362,7 @@ def _same_option(union: TaggedUnion, other: object) -> Truth:
 def same(a: Any, b: Any) -> Truth:
     """``is``."""
     if local.reads and type(a) is type(b) and not (is_subclass(a) and (_is_made_here(a) or _is_made_here(b))):
-        local.reads.asked.add(type(a))
+        local.reads.identity_types.add(type(a))
     if a is b:
         return True
     if (a is None and type(b) not in _STAND_INS) or (b is None and type(a) not in _STAND_INS):
@@ -410,7 +410,7 @@ def among(item: Any, container: Any) -> Truth:
         return split(item, lambda option: among(option, container))
     if method := special(container, "__contains__"):
         return truth(method(container, item))
-    return natively_among(item, container.specialised() if type(container) is Span else container)
+    return natively_among(item, container.specialised() if type(container) is TracedRange else container)
 
 
 def natively_among(item: Any, container: Any) -> Truth:
@@ -418,7 +418,7 @@ def natively_among(item: Any, container: Any) -> Truth:
         require_allowed(operator.contains, container, item)
     elif type(item) is TracedArray and not item.scalar and isinstance(container, set | frozenset | dict):
         require_allowed(hash, item)
-    if isinstance(container, dict) and (id(container) in local.now.moving_keys or is_derived(item)):
+    if isinstance(container, dict) and (id(container) in local.now.differentiated_keys or is_derived(item)):
         item = key_in(container, item)
         return is_bound(dict.get(container, item, UNBOUND))
     if local.reads and isinstance(container, dict) and type(item) in heap.ATOMS:
@@ -489,7 +489,7 @@ def chain(left: object, names: tuple[str, ...], *operands: Callable[[], object])
     return both(result, lambda: chain(right, names[1:], *operands[1:])) if len(names) > 1 else result
 
 
-HOOKS: dict[str, Callable[..., Any]] = {name: _binary(name) for name in (*ARITHMETIC, *MIRRORED)}
+HOOKS: dict[str, Callable[..., Any]] = {name: _binary(name) for name in (*ARITHMETIC, *REFLECTED)}
 HOOKS |= {f"i{name}": _in_place(name) for name in ARITHMETIC}
 HOOKS |= {name: _unary(name) for name in ("neg", "pos", "invert", "abs")}
 HOOKS |= {"same": same, "among": among, "chain": chain}

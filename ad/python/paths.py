@@ -42,7 +42,7 @@ class OtherPath:
     line: SourceLine
     what: str
 
-    def __call__(self, member: object) -> TraceError:
+    def __call__(self, batch_index: object) -> TraceError:
         return TraceError(
             f"{self.line} depends on traced values in a way that cannot be compiled, and they keep changing"
         )
@@ -83,7 +83,7 @@ class PathStage(Stage):
         self.hosted: dict[SourceLine, TraceError] = {}  # the calls that are made on the host, with the reasons
         self.samples: dict[Hashable, Any] = {}  # their results in the present call
         # The lines where compiling lost information, and whether each is a loop.
-        self.suspects: dict[SourceLine, bool] = {}
+        self.lossy_lines: dict[SourceLine, bool] = {}
         # The exceptions that are caught around operations that may raise in NumPy.
         self.handlers: set[type[BaseException]] = set()
         self.guards = self._runs = 0
@@ -187,8 +187,8 @@ class PathStage(Stage):
 
     def to_pin(self) -> set[SourceLine]:
         """The lines to specialise after a failed trace. Branches come before loops, as they cost less."""
-        left = [line for line in self.suspects if line not in self.pinned]
-        return {line for line in left if not self.suspects[line]} or set(left[-1:])
+        left = [line for line in self.lossy_lines if line not in self.pinned]
+        return {line for line in left if not self.lossy_lines[line]} or set(left[-1:])
 
 
 def _as_value(result: Value) -> Value:
@@ -226,11 +226,11 @@ def peek(value: Value) -> np.ndarray | None:
     return path.peek(value, may_compile=False) if (path := current_path()) else None
 
 
-def suspect(line: SourceLine, is_loop: bool = False) -> None:
+def note_lossy(line: SourceLine, is_loop: bool = False) -> None:
     """Record that compiling the branch or loop at this line has lost information that later code may need."""
     if path := current_path():
-        path.suspects.pop(line, None)
-        path.suspects[line] = is_loop
+        path.lossy_lines.pop(line, None)
+        path.lossy_lines[line] = is_loop
 
 
 def specialisations(graph: Graph) -> dict[SourceLine, str]:

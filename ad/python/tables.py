@@ -58,11 +58,11 @@ def are_among(*things: Any) -> bool:
     )
 
 
-def meet(*things: Any) -> bool:
+def needs_tracing(*things: Any) -> bool:
     """Whether pandas would see a traced value in these objects, or get one from a function among them."""
     for x in things:
         if (items := _items(x)) is not None:
-            found = meet(*items)
+            found = needs_tracing(*items)
         elif labelled.is_of_pandas(x):
             found = labelled.holds_traced(x)
         else:

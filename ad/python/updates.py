@@ -12,7 +12,7 @@ from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.views import is_plain, owner_of
 
 
-class Held(NamedTuple):
+class AugmentedTarget(NamedTuple):
     """The target of an augmented assignment, with the value that was read from it."""
 
     store: Callable[[object, Any, object], None]
@@ -21,15 +21,15 @@ class Held(NamedTuple):
     value: object
 
 
-def held_item(container: object, index: object) -> Held:
-    return Held(store_item, container, index, item(container, index))
+def held_item(container: object, index: object) -> AugmentedTarget:
+    return AugmentedTarget(store_item, container, index, item(container, index))
 
 
-def held_attribute(owner: object, name: str) -> Held:
-    return Held(store_attribute, owner, name, attribute(owner, name))
+def held_attribute(owner: object, name: str) -> AugmentedTarget:
+    return AugmentedTarget(store_attribute, owner, name, attribute(owner, name))
 
 
-def update(held: Held, name: str, value: object) -> None:
+def update(held: AugmentedTarget, name: str, value: object) -> None:
     store, owner, key, old = held
     new = operators.HOOKS[name](old, value)
     if new is not old or store is not store_item or not _is_view(old, owner):

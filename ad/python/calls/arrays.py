@@ -90,7 +90,7 @@ def _is_rewritten(function: Function) -> bool:
     )
 
 
-def _handed_over(function: Any, name: str, /, *given: Any, **kwargs: object) -> object:
+def _dispatched(function: Any, name: str, /, *given: Any, **kwargs: object) -> object:
     """Dispatch a call to our implementation, wherever among its arguments the traced values are."""
     args = list(given)
     if _is_rewritten(function):
@@ -146,7 +146,7 @@ def _with_targets(function: Function, args: Sequence[Any], kwargs: dict[str, Any
     effects = effects._replace(writes=tuple(x for x in effects.writes if id(x) not in targets))
     if traced or any(type(home) is TracedArray for home in homes.values()):
         ours = functools.partial(
-            unhooked, functools.partial(_handed_over, function, name), args, kwargs, effects, function
+            unhooked, functools.partial(_dispatched, function, name), args, kwargs, effects, function
         )
         result = ours() if targets else hosting.or_on_host(ours, function, args, kwargs, effects)
     else:
@@ -196,12 +196,12 @@ def numpy_call(function: Function) -> Function:
         for k, part in enumerate(parts):
             if type(part) is TaggedUnion:
                 return split(part, lambda one, k=k: call([*parts[:k], one, *parts[k + 1 :]], *args[1:], **kwargs))  # type: ignore[misc]
-        if tables.are_among(args, kwargs) and tables.meet(args, kwargs):
+        if tables.are_among(args, kwargs) and tables.needs_tracing(args, kwargs):
             is_pure = _is_harmless(effects_of(function, args, kwargs))
             if (result := tables.numpy_call(function, is_pure, args, kwargs)) is not NotImplemented:
                 return result
             args, kwargs = tables.without_labels((args, kwargs))
-        if subclasses.meet(*args, *kwargs.values()):
+        if subclasses.needs_tracing(*args, *kwargs.values()):
             return subclasses.function_call(function, args, kwargs)
         if (result := _overridden(function, [*args[:1], *parts], args, kwargs)) is not NotImplemented:
             return result
@@ -306,7 +306,7 @@ def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Functi
             args = (as_array(args[0]), *args[1:]) if args else args
             if original is np.array and args and type(args[0]) is list and Digest in map(type, args[0]):
                 return derived(lambda *items: original(items, *args[1:], **kwargs), *args[0])  # type: ignore[call-overload]
-            if subclasses.meet(*args[:1]):
+            if subclasses.needs_tracing(*args[:1]):
                 return general(*args, **kwargs)
             is_plain = not local.now.has_stand_ins and collections.deque not in map(type, args)
             seen = args if is_plain or any(type(x) is TaggedUnion for x in args) else [_seen(x) for x in args]

@@ -22,7 +22,7 @@ from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control import generators
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.spaces import Span
+from flatgrad.ad.python.control.spaces import TracedRange
 from flatgrad.ad.python.control.statements import decided, negation, truth
 from flatgrad.ad.python.iteration import advanced, iterate, mapping
 from flatgrad.ad.python.memory import lists, scalars
@@ -38,7 +38,7 @@ from flatgrad.ad.python.memory.text import text
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass
 from flatgrad.ad.python.methods import resolved, special
-from flatgrad.ad.python.operators import ARITHMETIC, HOOKS, MIRRORED
+from flatgrad.ad.python.operators import ARITHMETIC, HOOKS, REFLECTED
 
 T = TypeVar("T")
 _CONTAINERS = (*GROWING, dict, set)
@@ -53,7 +53,7 @@ replaces(operator.contains)(lambda container, item: HOOKS["among"](item, contain
 replaces(operator.getitem)(access.item)
 replaces(operator.setitem)(access.store_item)
 replaces(operator.call)(lambda function, /, *args, **kwargs: resolved(function)(*args, **kwargs))
-for _name in (*ARITHMETIC, *MIRRORED, "neg", "pos", "invert", *(f"i{name}" for name in ARITHMETIC)):
+for _name in (*ARITHMETIC, *REFLECTED, "neg", "pos", "invert", *(f"i{name}" for name in ARITHMETIC)):
     replaces(getattr(operator, f"__{_name}__"))(HOOKS[_name])
 for _function in (str, repr, format, ascii):
     replaces(_function)(functools.partial(text, _function))
@@ -68,7 +68,7 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> object:
 def _divmod(a: object, b: object) -> object:
     if method := special(a, "__divmod__"):
         return method(a, b)
-    if subclasses.meet(a, b):
+    if subclasses.needs_tracing(a, b):
         return subclasses.operate("divmod", a, b)
     if TaggedUnion in (type(a), type(b)) or scalars.is_mixed(a) or scalars.is_mixed(b):
         return HOOKS["floordiv"](a, b), HOOKS["mod"](a, b)
@@ -86,7 +86,7 @@ def length(x: Any, is_native: bool = False) -> Integer:
         return x.shape[0]
     if kind is TracedArray:
         return len(x if x.ndim else scalars.like(x))
-    if kind is Span:
+    if kind is TracedRange:
         return as_python(TracedArray(x.count))
     if not is_native and kind not in GROWING and (method := special(x, "__len__")):
         return method(x)
@@ -101,12 +101,12 @@ def length(x: Any, is_native: bool = False) -> Integer:
 
 
 @replaces(range)
-def _range(*args: Any) -> range | Span:
+def _range(*args: Any) -> range | TracedRange:
     for k, arg in enumerate(args):
         if type(arg) is TaggedUnion:
             return split(arg, lambda option, k=k: _range(*args[:k], option, *args[k + 1 :]))  # type: ignore[misc]
     args = tuple(method(x) if (method := special(x, "__index__")) else current(x) for x in args)
-    return Span(*args) if any(map(is_unknown_array, args)) else range(*args)
+    return TracedRange(*args) if any(map(is_unknown_array, args)) else range(*args)
 
 
 @replaces(list)
@@ -128,7 +128,7 @@ replaces(set)(lambda items=(): allocated(set(map(key, iterate(items)))))
 replaces(frozenset)(lambda items=(): frozenset(map(key, iterate(items))))
 
 
-def _going_through(original: Callable[..., object], first: int = 0, last: int | None = None) -> None:
+def _replace_iterating(original: Callable[..., object], first: int = 0, last: int | None = None) -> None:
     """Replace a function whose arguments ``[first:last]`` are iterables, and whose others may be callbacks."""
 
     def given(x: object) -> object:
@@ -150,12 +150,12 @@ def _selecting(original: Callable[..., object]) -> None:
 
 
 for _function in (tuple, zip, itertools.chain, itertools.product, itertools.zip_longest):
-    _going_through(_function)
+    _replace_iterating(_function)
 for _function in (enumerate, itertools.islice, itertools.pairwise, itertools.cycle, collections.deque):
-    _going_through(_function, 0, 1)
+    _replace_iterating(_function, 0, 1)
 for _function in (itertools.combinations, itertools.permutations, itertools.combinations_with_replacement):
-    _going_through(_function, 0, 1)
-_going_through(map, 1)
+    _replace_iterating(_function, 0, 1)
+_replace_iterating(map, 1)
 replaces(itertools.starmap)(lambda f, rows: allocated(itertools.starmap(resolved(f), map(iterate, iterate(rows)))))
 for _function in (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile):
     _selecting(_function)
@@ -185,7 +185,9 @@ def _iter(items: Any, *sentinel: object) -> object:
 
 @replaces(reversed)
 def _reversed(items: Any) -> Iterable[object]:
-    items = chosen(items) if type(items) is TaggedUnion else items.specialised() if type(items) is Span else items
+    items = (
+        chosen(items) if type(items) is TaggedUnion else items.specialised() if type(items) is TracedRange else items
+    )
     if is_plain(items) or type(items) is RunTimeArray:
         return iterate(items[::-1])
     if method := special(items, "__reversed__"):
@@ -228,7 +230,7 @@ def _will_copy(x: object) -> None:
 def _copy(x: object) -> object:
     if type(x) is TaggedUnion:
         return split(x, _copy)
-    if special(x, "__copy__") or subclasses.meet(x):
+    if special(x, "__copy__") or subclasses.needs_tracing(x):
         return resolved(x.__copy__)()  # type: ignore[attr-defined]
     if local.reads:
         local.reads.open(x)
@@ -248,7 +250,9 @@ def _deepcopy(x: T, memo: dict[int, object] | None = None) -> T:
             memo[id(part)] = read(part).copy("K")
         elif type(part) is TaggedUnion:
             memo[id(part)] = TaggedUnion(part.index, [_deepcopy(option, memo) for option in part.options])
-        elif is_users(getattr(type(part), "__deepcopy__", None)) or (is_subclass(part) and subclasses.meet(part)):
+        elif is_users(getattr(type(part), "__deepcopy__", None)) or (
+            is_subclass(part) and subclasses.needs_tracing(part)
+        ):
             own.append(part)
         else:
             _will_copy(whole(lists.expand(part)))

@@ -10,9 +10,9 @@ from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python import access
 from flatgrad.ad.python.memory.exposure import key
-from flatgrad.ad.python.memory.keys import is_moving
+from flatgrad.ad.python.memory.keys import is_differentiated_key
 from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry
-from flatgrad.ad.python.memory.regions import forbid_for_good
+from flatgrad.ad.python.memory.regions import forbid_irreversible
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.transaction import Transaction
 from flatgrad.ad.python.memory.unhooked import has_outer_promotions, is_traced, name_of
@@ -21,7 +21,7 @@ Hooked = Callable[[], Callable[..., Any]]  # gives the wrapped function, with ho
 
 
 def _as_key(x: object) -> object:
-    return x if is_moving(x) else key(x)
+    return x if is_differentiated_key(x) else key(x)
 
 
 def _ends_the_search(x: Any) -> bool:
@@ -40,7 +40,9 @@ def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) ->
         try:
             return _of_numbers(wrapper, hooked, args, kwargs)
         except OuterEffect:  # with side effects, it matters which calls hit the cache
-            forbid_for_good(f"passes a traced value to {name_of(wrapper)}, whose cache keeps an effect or an object")
+            forbid_irreversible(
+                f"passes a traced value to {name_of(wrapper)}, whose cache keeps an effect or an object"
+            )
             args, kwargs = tuple(map(_as_key, args)), {name: _as_key(x) for name, x in kwargs.items()}
     now, index = local.now, (args, *kwargs.items())
     if id(wrapper) not in now.memos and is_older(wrapper, 1):

@@ -28,7 +28,7 @@ from flatgrad.ad.python.memory import lists, streams
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.promotion import is_unknown_array
-from flatgrad.ad.python.memory.regions import forbid_for_good, is_outside
+from flatgrad.ad.python.memory.regions import forbid_irreversible, is_outside
 from flatgrad.ad.python.memory.session import allocated, is_older, local
 from flatgrad.ad.python.memory.unhooked import unhooked
 from flatgrad.ad.python.methods import resolved
@@ -233,7 +233,7 @@ class Drawing:
 
 
 @dataclasses.dataclass
-class PythonsDrawing:
+class StdlibDrawing:
     """The methods of ``random.Random``."""
 
     base: Drawing
@@ -317,7 +317,7 @@ def draw(generator: Generator, name: str, /, *args: Any, **kwargs: Any) -> objec
     """A call of a generator's method."""
     method, is_pythons = getattr(generator, name), isinstance(generator, random.Random)
     if name == "spawn" and is_older(generator, 1):
-        forbid_for_good("spawns from a generator that was made outside the function")
+        forbid_irreversible("spawns from a generator that was made outside the function")
     if isinstance(generator, random.SystemRandom):
         return unhooked(method, args, kwargs, effects_of(method, args, kwargs))
     streams.will_draw(generator)
@@ -338,7 +338,7 @@ def draw(generator: Generator, name: str, /, *args: Any, **kwargs: Any) -> objec
         options = {**options, "size": kwargs["out"].shape, "out": None}
         access.store_item(target, ..., drawing.method(name, *given, **options))
         return target
-    own = getattr(PythonsDrawing(drawing) if is_pythons else drawing, name, None)
+    own = getattr(StdlibDrawing(drawing) if is_pythons else drawing, name, None)
     try:
         inspect.signature(own).bind(*given, **options)  # type: ignore[arg-type]
     except TypeError:  # another distribution, or options that only the generator itself supports

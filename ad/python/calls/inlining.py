@@ -17,7 +17,7 @@ from flatgrad.ad.python.calls import draws, hosting
 from flatgrad.ad.python.control.handlers import is_from_tracing
 from flatgrad.ad.python.effects import Effects, World, effects_of
 from flatgrad.ad.python.entry import as_callback
-from flatgrad.ad.python.memory import assembling, lists
+from flatgrad.ad.python.memory import lists, sparse_writes
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data, will_change
 from flatgrad.ad.python.memory.session import is_older, local
@@ -96,7 +96,7 @@ def _without_hooks(function: Function, override: Any, args: Sequence[object], kw
     owner = getattr(function, "__self__", None)
     if args and getattr(function, "__name__", None) == "setdiag":
         will_change(owner, "calls setdiag")
-        assembling.admit(owner, exposed(args[0]))
+        sparse_writes.admit(owner, exposed(args[0]))
         if isinstance(owner, SparseArray):
             owner.setdiag(*exposed(args), **exposed(kwargs))
             return None
@@ -116,10 +116,10 @@ def call(function: Function, with_hooks: Hooked | None, args: Sequence[object], 
     override = _find_override(function)
     # A callback may expect a pandas object, so keep the labels.
     has_callback = any(map(callable, [*args, *kwargs.values()]))
-    if not has_callback and tables.are_among(args, kwargs) and tables.meet(args, kwargs):
+    if not has_callback and tables.are_among(args, kwargs) and tables.needs_tracing(args, kwargs):
         args, kwargs = tables.without_labels((args, kwargs))
     given = [*args, *kwargs.values()]
-    has_subclass = type(function) is FunctionType and subclasses.meet(*given) and subclasses.has_traced(given)
+    has_subclass = type(function) is FunctionType and subclasses.needs_tracing(*given) and subclasses.has_traced(given)
     if has_subclass and (result := subclasses.on_numbers(function, args, dict(kwargs))) is not NotImplemented:
         return result
     if with_hooks and override.is_inlined(args, kwargs, _is_helper(function)):

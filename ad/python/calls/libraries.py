@@ -17,13 +17,13 @@ from flatgrad.ad.python import tables
 from flatgrad.ad.python.calls import arrays, devices, inlining
 from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.spaces import Span
+from flatgrad.ad.python.control.spaces import TracedRange
 from flatgrad.ad.python.effects import Effects, effects_of
 from flatgrad.ad.python.entry import as_callback
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.keys import is_derived
 from flatgrad.ad.python.memory.mutation import will_change
-from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
+from flatgrad.ad.python.memory.regions import forbid, forbid_irreversible
 from flatgrad.ad.python.memory.session import allocated_within, local
 from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import is_traced, is_users, name_of, unhooked
@@ -63,7 +63,7 @@ def splitting(function: Function) -> Function:
 
 
 def _seen(x: object) -> object:
-    return x.specialised() if type(x) is Span else x if is_subclass(x) else current(x)
+    return x.specialised() if type(x) is TracedRange else x if is_subclass(x) else current(x)
 
 
 def foreign(
@@ -74,7 +74,7 @@ def foreign(
 
     def call(*args: object, **kwargs: object) -> object:
         own = effects or effects_of(function, args, kwargs) or tables.effects_of_method(function, kwargs)
-        if is_pandas and tables.meet(getattr(function, "__self__", None), args, kwargs):
+        if is_pandas and tables.needs_tracing(getattr(function, "__self__", None), args, kwargs):
             return tables.call(function, args, kwargs, own)
         if own is None or own.looks_inside:
             args, kwargs = tuple(map(_seen, args)), {key: _seen(value) for key, value in kwargs.items()}
@@ -96,7 +96,7 @@ def _must_see_all() -> bool:
     return bool(local.transaction or local.now.has_stand_ins)
 
 
-def _is_handed_over(x: object) -> bool:
+def _calls_for_hooks(x: object) -> bool:
     has_methods = isinstance(x, type) and not is_library(x.__module__)
     is_key = type(x) in (str, bytes) and bool(state.shown) and is_derived(x)
     return has_methods or is_key or is_traced(x) or is_users(x) or (is_of_xarray(x) and _must_see_all())
@@ -109,14 +109,14 @@ def standard(function: Function, with_hooks: Callable[[], Function | None] | Non
 
     def call(*args: object, **kwargs: object) -> object:
         if top in _CONCURRENT and name_of(function) not in ("RLock", "current_thread", "BaseContext.cpu_count"):
-            forbid_for_good(f"calls {name_of(function)}, which works with other threads")
+            forbid_irreversible(f"calls {name_of(function)}, which works with other threads")
         elif with_hooks and top not in _AS_THEY_ARE:
             effects = effects_of(function, args, kwargs)
             is_shallow = effects is not None and not effects.looks_inside
-            reached = heap.reach([] if is_shallow else [function, args, kwargs], _is_handed_over)
+            reached = heap.reach([] if is_shallow else [function, args, kwargs], _calls_for_hooks)
             is_helper = top == "numpy" and effects is None  # the hooks discover its effects
             is_helper |= top == "xarray" and _must_see_all()
-            if (is_helper or any(map(_is_handed_over, itertools.chain(args, reached)))) and (hooked := with_hooks()):
+            if (is_helper or any(map(_calls_for_hooks, itertools.chain(args, reached)))) and (hooked := with_hooks()):
                 return hooked(*args, **kwargs)
         elif with_hooks is None and (effects := effects_of(function, args, kwargs)) and effects.looks_inside:
             args, kwargs = tuple(map(as_callback, args)), {key: as_callback(x) for key, x in kwargs.items()}
@@ -132,7 +132,7 @@ def of_flatgrad(function: Function) -> Function:
 
     def call(*args: object, **kwargs: object) -> object:
         if getattr(function, "_writes_files", False):
-            forbid_for_good(f"calls {name_of(function)}")
+            forbid_irreversible(f"calls {name_of(function)}")
         if getattr(function, "_reads_files", False):
             forbid(f"calls {name_of(function)}")
         if owner is not None and _changes_in_place(owner, function.__name__):

@@ -16,7 +16,7 @@ from flatgrad.ad.python.control.spaces import is_bar
 from flatgrad.ad.python.effects import effects_of
 from flatgrad.ad.python.iteration import readable
 from flatgrad.ad.python.memory.exposure import exposed
-from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
+from flatgrad.ad.python.memory.regions import forbid, forbid_irreversible
 from flatgrad.ad.python.memory.session import allocated, is_older, local
 from flatgrad.ad.python.memory.text import holds_unknown, text, when_run
 from flatgrad.ad.python.memory.unhooked import unhooked
@@ -77,7 +77,7 @@ def _redirecting(
     @replaces(original)
     def call(*args: object, **kwargs: object) -> object:
         if applies(*args, **kwargs):
-            forbid_for_good(f"calls {original.__name__}")
+            forbid_irreversible(f"calls {original.__name__}")
         return allocated(original(*args, **kwargs))
 
 

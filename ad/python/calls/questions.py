@@ -14,7 +14,7 @@ from flatgrad.ad.python import access, attributes
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.handlers import catching, must_pass
-from flatgrad.ad.python.control.spaces import Span
+from flatgrad.ad.python.control.spaces import TracedRange
 from flatgrad.ad.python.control.statements import Truth
 from flatgrad.ad.python.memory import keys, scalars
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
@@ -45,7 +45,7 @@ def _stand_in(x: Any) -> object:
         return x.example()
     if kind is Digest:
         return x.plain
-    return "" if kind is Text else range(0) if kind is Span else x
+    return "" if kind is Text else range(0) if kind is TracedRange else x
 
 
 def question(function: Callable[..., T]) -> Callable[..., T]:
@@ -118,12 +118,12 @@ def _id(x: object) -> int:
 
 @replaces(hash)
 def _hash(x: object) -> Digest | int:
-    if type(x) is tuple or keys.is_moving(x):
+    if type(x) is tuple or keys.is_differentiated_key(x):
         return keys.hash_of(x, _hash)
     method = special(x, "__hash__")
     if method and rewritten(inspect.unwrap(type(x).__hash__), is_staged()):
         found = found if type(found := method(x)) is Digest else key(found)
-        return keys.derived(lambda number: hash(keys.Hashed(number)), found)
+        return keys.derived(lambda number: hash(keys.FixedHash(number)), found)
     return keys.digest(unhooked(hash, [key(x)], {}, PURE), keys.hashed_in(x))
 
 

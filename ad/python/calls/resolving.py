@@ -48,12 +48,12 @@ from flatgrad.ad.python.calls.libraries import foreign, splitting
 from flatgrad.ad.python.calls.table import REPLACEMENTS, replaces
 from flatgrad.ad.python.control import generators, spaces
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.entry import AsIs, Written
+from flatgrad.ad.python.entry import AsIs, HookedFunction
 from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory import scalars
 from flatgrad.ad.python.memory.exposure import key
 from flatgrad.ad.python.memory.mutation import will_advance
-from flatgrad.ad.python.memory.regions import forbid_for_good, is_outside
+from flatgrad.ad.python.memory.regions import forbid_irreversible, is_outside
 from flatgrad.ad.python.memory.session import allocated, allocated_within, local, new_object
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, require_no_numerals, unhooked
@@ -96,7 +96,7 @@ def _without_source(function: FunctionType, staged: bool) -> Function:
     def call(*args: object, **kwargs: object) -> object:
         if initialise and initialise(*args, **kwargs) is None:
             return None
-        sourceless.require_no_questions(function, (args, kwargs))
+        sourceless.require_no_type_queries(function, (args, kwargs))
         return foreign(sourceless.copy_of(function), function, missing_source(function, staged))(*args, **kwargs)
 
     initialise = sourceless.dataclass_initialiser(function)
@@ -184,7 +184,7 @@ def _of_c_method(method: Any, owner: Any) -> Function | None:
 
 
 def _of_subclass(method: Any, array: np.ndarray, /, *args: object, **kwargs: object) -> object:
-    if subclasses.meet(array, *args, *kwargs.values()):
+    if subclasses.needs_tracing(array, *args, *kwargs.values()):
         return subclasses.method(array, method.__name__, *args, **kwargs)
     return libraries.library_call(method)(*args, **kwargs)
 
@@ -211,14 +211,14 @@ def _of_method(method: Any, owner: Any, staged: bool) -> Function:
     return libraries.library_call(method)
 
 
-def _past_wrapper(wrapper: Function, source: Function, staged: bool, /, *args: object, **kwargs: object) -> object:
+def _call_numba(wrapper: Function, source: Function, staged: bool, /, *args: object, **kwargs: object) -> object:
     """Call a Numba function. Its wrapper accepts no traced values, so those go to the Python function inside."""
     if local.now.regions or reaches_traced([source, args, kwargs]):
         return call(source, staged)(*args, **kwargs)
     return foreign(wrapper, source)(*args, **kwargs)
 
 
-def _past_ufunc(ufunc: Function, source: Function, /, *args: object, **kwargs: object) -> object:
+def _call_numba_ufunc(ufunc: Function, source: Function, /, *args: object, **kwargs: object) -> object:
     if kwargs or len(args) != source.__code__.co_argcount or not reaches_traced([args]):
         return foreign(ufunc, source)(*args, **kwargs)
     return vectorizing.elementwise(source, args)
@@ -228,7 +228,7 @@ def _of_object(function: Any, staged: bool) -> Function:
     kind = type(function)
     if kind is functools.partial:
         return functools.partial(call(function.func, staged), *function.args, **function.keywords)
-    if isinstance(function, Written):
+    if isinstance(function, HookedFunction):
         return call(function.__wrapped__, staged)
     if kind is TracedArray:
         scalars.require_allowed(operator.call, function)
@@ -250,9 +250,9 @@ def _of_object(function: Any, staged: bool) -> Function:
     if hasattr(function, "cache_info") and (is_users(source) or type(function) is functools._lru_cache_wrapper):
         return functools.partial(caches.through, function, lambda: call(source, staged))
     if is_users(source):
-        return functools.partial(_past_wrapper, function, source, staged)
+        return functools.partial(_call_numba, function, source, staged)
     if kind.__name__ == "DUFunc" and is_users(source := heap.python_of(function)):  # numba.vectorize
-        return functools.partial(_past_ufunc, function, source)
+        return functools.partial(_call_numba_ufunc, function, source)
     return questions.getter(function) or (libraries.library_call(function) if callable(function) else function)
 
 
@@ -301,7 +301,7 @@ def _in_the_caller(function: Function) -> Function:
     if (function is vars or function is dir) and local.reads:
         return functools.partial(_attributes, function)
     if function is breakpoint:
-        forbid_for_good("calls breakpoint")
+        forbid_irreversible("calls breakpoint")
     if function is eval or function is exec:
         return functools.partial(_evaluated, function)
     return function

@@ -18,7 +18,7 @@ from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.python.attributes import store_attribute
-from flatgrad.ad.python.entry import Written
+from flatgrad.ad.python.entry import HookedFunction
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.unhooked import is_traced, is_users, name_of, require_current
@@ -34,7 +34,7 @@ _FORWARDING = re.compile(
 _REBINDING = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
 
 
-class _Callee(Written[..., Any]):
+class _Callee(HookedFunction[..., Any]):
     """A hooked callee of unhooked code. After the call, it checks that its caller can see nothing stale."""
 
     __slots__ = ()
@@ -155,7 +155,7 @@ def copy_of(function: FunctionType) -> FunctionType:
     return made
 
 
-def require_no_questions(function: FunctionType, args: object) -> None:
+def require_no_type_queries(function: FunctionType, args: object) -> None:
     """Refuse traced arguments if unhooked code may query their types.
 
     The copy's own queries go through proxies, but the methods that it calls would get wrong answers.

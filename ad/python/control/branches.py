@@ -29,7 +29,7 @@ from flatgrad.ad.python.control.failures import (
     postponed,
 )
 from flatgrad.ad.python.memory import aliases, carrying
-from flatgrad.ad.python.memory.abstract import AbstractType, Given, Options, Raw
+from flatgrad.ad.python.memory.abstract import AbstractType, BuildInputs, ContentsType, TaggedUnionType
 from flatgrad.ad.python.memory.joining import aval_in, is_lossy, join_all
 from flatgrad.ad.python.memory.regions import EffectBailout, Region, can_unroll, is_known
 from flatgrad.ad.python.memory.session import local
@@ -97,7 +97,7 @@ class Side:
             run_cond(taken, lambda: fail(make, closure()), list)
 
 
-def _ends_the_speculation(side: Side, condition: Value) -> bool:
+def _prefers_unrolling(side: Side, condition: Value) -> bool:
     """Whether a side's failure may be caused by compiling an enclosing loop, which should then be unrolled."""
     if any(region.is_strict for region in local.now.regions):
         return True
@@ -159,7 +159,7 @@ def _compiled(
         region.condition, region.is_true = condition, not sides
         sides.append(side := Side(block, site, own, region))
         is_expected = side.is_explicit or (may_fail and block is if_true)
-        if side.failure and not is_expected and _ends_the_speculation(side, condition):
+        if side.failure and not is_expected and _prefers_unrolling(side, condition):
             raise side.failure
         if side.failure and is_expected:
             break
@@ -175,7 +175,7 @@ def _compiled(
     is_final = failed.is_explicit and not isinstance(failed.failure, (NEVER_POSTPONED, state.catching))
     if not is_final and not local.now.regions and paths.peek(is_taken) and paths.specialised(is_taken):
         return failed.block
-    paths.suspect(failed.line)
+    paths.note_lossy(failed.line)
     failed.fail_if(is_taken)
     return other
 
@@ -190,10 +190,10 @@ def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Location]) -> 
     joined = zip(journal.values(), map(join_all, zip(*found, strict=True)), strict=True)
     carried = [(slot, old, aval) for (slot, old), aval in joined if aval is not None]
     for slot, _, aval in carried:
-        if type(slot) is Items and type(aval) is Options:
+        if type(slot) is Items and type(aval) is TaggedUnionType:
             side = next(side for side in sides if slot.key in side.after)
             side.failure = EffectBailout(f"{user_line()} gives a list items of different types or shapes")
-            if _ends_the_speculation(side, condition):
+            if _prefers_unrolling(side, condition):
                 raise side.failure
             return None
     slots, avals = [slot for slot, _, _ in carried], [aval for _, _, aval in carried]
@@ -204,13 +204,16 @@ def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Location]) -> 
             links |= aliases.links(taken.sources, side.region.holds)
             places.append(taken.objects)
             closures.append(side.region.closure([], taken.values))
-    given, own_keys = Given(_run(condition, *closures), same=aliases.surely_same(places)), {slot.key for slot in own}
+    given, own_keys = (
+        BuildInputs(_run(condition, *closures), same=aliases.must_alias(places)),
+        {slot.key for slot in own},
+    )
     for slot, aval in zip(slots, avals, strict=True):
         carrying.install(slot, aval, given, slot.key in own_keys)
     aliases.connect(given.storages, links)
     _compare_orders(sides)
-    if links or local.now.unordered or any(is_lossy(x) or (type(x) is Raw and x.is_poisoned) for x in avals):
-        paths.suspect(sides[0].line)
+    if links or local.now.unordered or any(is_lossy(x) or (type(x) is ContentsType and x.is_poisoned) for x in avals):
+        paths.note_lossy(sides[0].line)
     kinds = sides[0].exit.kinds | sides[1].exit.kinds
     return Exit(ending[0].get(), kinds, ending[1].get())
 

@@ -12,11 +12,19 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.control.loop import INDEX, Iteration, run_loop
 from flatgrad.ad.primitives.control.policies import UNBOUNDED
 from flatgrad.ad.python import paths
-from flatgrad.ad.python.control import known
+from flatgrad.ad.python.control import partial_evaluation
 from flatgrad.ad.python.control.exits import Exit
 from flatgrad.ad.python.control.speculation import AFTER, Carried, LoopBailout, SettledBody, Speculation
 from flatgrad.ad.python.memory import aliases, carrying
-from flatgrad.ad.python.memory.abstract import AbstractType, Given, Leaf, Listed, PoisonType, Raw, Taken
+from flatgrad.ad.python.memory.abstract import (
+    AbstractType,
+    BuildInputs,
+    ContentsType,
+    Flattened,
+    Leaf,
+    ListType,
+    PoisonType,
+)
 from flatgrad.ad.python.memory.joining import any_part, general, is_lossy
 from flatgrad.ad.python.memory.lists import row_bytes
 from flatgrad.ad.python.memory.promotion import written
@@ -29,7 +37,7 @@ BUDGET = 256  # a nest of loops that unrolls to at most this many operations is 
 _WASTE = 2**16  # the unused bytes in a list's buffers that justify recording the loop again
 
 
-class _Again(Exception):
+class _RecordAgain(Exception):
     """Record the loop again, since its number of iterations or a list's length has become known."""
 
 
@@ -42,12 +50,12 @@ def compile_once(speculation: Speculation, may_unroll: bool) -> Exit:
         commit = _Commit(speculation, body, is_exact)
         try:
             return commit.run(may_unroll)
-        except _Again:
+        except _RecordAgain:
             is_exact = commit.is_exact
 
 
 def _is_poisoned(aval: AbstractType) -> bool:
-    return any_part(aval, lambda part: type(part) is PoisonType or (type(part) is Raw and part.is_poisoned))
+    return any_part(aval, lambda part: type(part) is PoisonType or (type(part) is ContentsType and part.is_poisoned))
 
 
 class _Commit:
@@ -55,7 +63,7 @@ class _Commit:
 
     def __init__(self, speculation: Speculation, body: SettledBody, is_exact: bool) -> None:
         self.speculation, self.body, self.is_exact = speculation, body, is_exact
-        self.entry: Taken = speculation.take_entry()
+        self.entry: Flattened = speculation.take_entry()
         self.spans: list[tuple[Carried, range]] = []  # where each slot's values are among the loop's results
         for carried in speculation.carried.values():
             first = self.spans[-1][1].stop if self.spans else 1
@@ -72,7 +80,7 @@ class _Commit:
         found: list[Value | None] = [None] * len(whole.graph.outputs)
         if not is_traced(limit):
             unknown = [isinstance(value, Tracer) for value in whole.captured]
-            found = list(known.evaluate(whole, unknown, self._wanted(), int(limit)))
+            found = list(partial_evaluation.evaluate(whole, unknown, self._wanted(), int(limit)))
         self._learn(found, whole if may_unroll else None)
         homes = self._homes()
         self._bail_out_if_poisoned(homes)
@@ -106,7 +114,7 @@ class _Commit:
     def _final_length(self, carried: Carried) -> int | None:
         """The final length of a list that gains the same number of items in every iteration. Otherwise None."""
         aval = carried.aval
-        if type(carried.slot) is Items and type(aval) is Listed and self.is_exact and not aval.is_ring:
+        if type(carried.slot) is Items and type(aval) is ListType and self.is_exact and not aval.is_ring:
             is_steady = carried.growth[0] == carried.growth[1] and not is_traced(
                 self.entry.values[self._last(carried) - 1]
             )
@@ -130,12 +138,12 @@ class _Commit:
         speculation, again = self.speculation, False
         if not self.is_exact and found[0] is not None:
             speculation.count, self.is_exact = int(found[0]), True
-            again = any(type(aval) is Listed for aval in speculation.avals) and not self._knows_lengths(found)
+            again = any(type(aval) is ListType for aval in speculation.avals) and not self._knows_lengths(found)
             if whole:
                 self._bail_out_if_small(whole)
         for carried, span in self.spans:
             aval = carried.aval
-            if type(carried.slot) is Items and type(aval) is Listed:
+            if type(carried.slot) is Items and type(aval) is ListType:
                 if (length := self._final_length(carried)) is not None:
                     found[span[-1]] = as_value(length)
                 total = found[span[-1]]
@@ -143,10 +151,10 @@ class _Commit:
                     carried.total = int(total)
                     again |= carried.total > aval.capacity or (aval.capacity - carried.total) * row_bytes(aval) > _WASTE
         if again:
-            raise _Again
+            raise _RecordAgain
 
     def _knows_lengths(self, found: Sequence[Value | None]) -> bool:
-        return all(found[span[-1]] is not None for carried, span in self.spans if type(carried.aval) is Listed)
+        return all(found[span[-1]] is not None for carried, span in self.spans if type(carried.aval) is ListType)
 
     def _leave_last_if_aliased(self) -> None:
         """Peel the last iteration if it leaves views or aliases in live variables, so that Python preserves them."""
@@ -163,7 +171,7 @@ class _Commit:
             speculation.count, speculation.leaves_last = speculation.count - 1, True  # type: ignore[operator]
             for carried in speculation.carried.values():
                 carried.total = None
-            raise _Again
+            raise _RecordAgain
 
     def _homes(self) -> dict[int, object]:
         """Resolve arrays that the loop only permutes, such as swapped buffers: the original that ends in each
@@ -173,7 +181,7 @@ class _Commit:
             cycle = [place]
             while (source := moves.get(cycle[-1])) is not None and source not in cycle:
                 cycle.append(source)
-            if source == place and all(len(self.entry.objects[member]) == 1 for member in cycle):
+            if source == place and all(len(self.entry.objects[position]) == 1 for position in cycle):
                 homes[place] = self.entry.objects[cycle[self.speculation.count % len(cycle)]][0]  # type: ignore
         return homes
 
@@ -195,7 +203,7 @@ class _Commit:
 
     def _finish(self, results: Sequence[Value], homes: dict[int, object]) -> Exit:
         speculation, body = self.speculation, self.body
-        given, restored = Given(results[1:], homes), set(map(aliases.storage_of, homes.values()))
+        given, restored = BuildInputs(results[1:], homes), set(map(aliases.storage_of, homes.values()))
         poisoned = set()
         for carried, _ in self.spans:
             slot, aval = carried.slot, self._final_aval(carried)
@@ -214,7 +222,7 @@ class _Commit:
         settled = {*homes, *restored}
         aliases.connect(given.storages, [link for link in links if not settled.issuperset(link)])
         if links or local.now.unordered or any(is_lossy(self._final_aval(carried)) for carried, _ in self.spans):
-            paths.suspect(speculation.line, is_loop=True)
+            paths.note_lossy(speculation.line, is_loop=True)
         for promotion in list(local.now.promotions.values()):
             promotion.rest()
         kinds = body.kinds | speculation.start.kinds
@@ -225,7 +233,7 @@ class _Commit:
         aval = carried.aval
         if type(aval) is Leaf and type(carried.last) is Leaf and self.speculation.is_entered:
             return dataclasses.replace(aval, types=carried.last.types)
-        if type(carried.slot) is not Items or type(aval) is not Listed:
+        if type(carried.slot) is not Items or type(aval) is not ListType:
             return aval
         iterations = self.speculation.count if self.is_exact and not aval.is_ring else 0
         least = aval.least + carried.growth[0] * iterations  # type: ignore[operator]

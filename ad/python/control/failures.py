@@ -22,7 +22,7 @@ from flatgrad.ad.primitives.effects import (
 )
 from flatgrad.ad.python.memory.regions import EffectBailout
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.text import Later
+from flatgrad.ad.python.memory.text import DeferredCall
 
 Raised = TypeVar("Raised")
 # These cannot be raised at run time. StopIteration would end whatever iteration called the compiled code, and a group's
@@ -78,7 +78,7 @@ def _again(cls: type[BaseException], line: str, *args: object, **attributes: obj
 
 def postponed(error: BaseException) -> tuple[ErrorMaker, Values]:
     """A function that recreates the error at run time, and the traced values that it needs."""
-    later, values = Later.of(functools.partial(_again, type(error), line_of(error)), *error.args, **vars(error))
+    later, values = DeferredCall.of(functools.partial(_again, type(error), line_of(error)), *error.args, **vars(error))
 
     def make(batch_index: Shape, *found: object) -> BaseException:
         made = later(*[np.asarray(number, value.dtype) for number, value in zip(found, types, strict=True)])

@@ -25,13 +25,13 @@ from flatgrad.ad.python.memory.exposure import chosen
 from flatgrad.ad.python.memory.regions import EffectBailout, can_unroll
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.standins import TaggedUnion
-from flatgrad.ad.python.memory.unhooked import LOCKS, is_alone
+from flatgrad.ad.python.memory.unhooked import LOCKS, is_single_threaded
 from flatgrad.ad.python.methods import is_staged, resolved
 
 _HARMLESS_MANAGERS = (np.errstate, contextlib.nullcontext, warnings.catch_warnings)
 # When the engine raises one of these, plain NumPy would have raised it too.
 _AS_IN_NUMPY = (ValueError, LookupError, ArithmeticError, StopIteration, Warning, AbsentAttributeError)
-_OUR_CLASSES = re.compile(r"\b(Traced\w*|RunTimeArray|TaggedUnion|Poison|Rows|Span|Text|Written)\b|traced by")
+_OUR_CLASSES = re.compile(r"\b(Traced\w*|RunTimeArray|TaggedUnion|Poison|Rows|Text|HookedFunction)\b|traced by")
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def catching(handlers: Callable[[], tuple[object, ...]]) -> Iterator[None]:
         state.catching = tuple(other for other in state.catching if other is not own)
 
 
-def _is_the_engines(error: BaseException) -> bool:
+def _is_raised_by_engine(error: BaseException) -> bool:
     """Whether the engine below the hooks raised the error. Hooks and a handle's conversions only relay Python's."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     last = next((module for module in reversed(modules) if author(module) in (Author.USER, Author.FLATGRAD)), "")
@@ -85,7 +85,7 @@ def is_from_tracing(error: BaseException) -> bool:
             return True
     elif error is local.suspect and is_staged():
         return True
-    return _is_the_engines(error) and not isinstance(error, _AS_IN_NUMPY) and not is_of_a_check(error)
+    return _is_raised_by_engine(error) and not isinstance(error, _AS_IN_NUMPY) and not is_of_a_check(error)
 
 
 def explained(error: Exception) -> TraceError | None:
@@ -105,7 +105,7 @@ def must_pass(error: BaseException) -> bool:
 
     Under an eager vmap an error may belong to one batch element, and its handler must not run for all of them.
     """
-    if state.stage is None and Batch in map(type, state.traces) and _is_the_engines(error):
+    if state.stage is None and Batch in map(type, state.traces) and _is_raised_by_engine(error):
         local.suspect = error
     return bool(state.traces) and is_from_tracing(error)
 
@@ -161,6 +161,6 @@ def managed(manager: Any) -> object:
         return scalars.like(manager)
     if type(manager) in _HARMLESS_MANAGERS or not hasattr(type(manager), "__exit__"):
         return manager
-    if type(manager) in LOCKS and is_alone():
+    if type(manager) in LOCKS and is_single_threaded():
         return manager
     return _Managed(manager, vars(manager)["_exceptions"] if type(manager) is contextlib.suppress else (BaseException,))

@@ -29,7 +29,7 @@ FEW_ITERATIONS = 8  # a nest with at most this many in all is unrolled without a
 LAST_ITERATIONS = 2  # when only this many remain, they are unrolled
 MANY_ITERATIONS = 32  # from this many, an array whose length changes in every iteration gets a traced length
 LONGEST_PATH = 5000  # the most operations in a loop that is unrolled for the present arguments alone
-_FORETASTE = 5000  # the operations after which the final size of an unrolled loop is extrapolated
+_EXTRAPOLATE_FROM = 5000  # the operations after which the final size of an unrolled loop is extrapolated
 _END = object()
 
 
@@ -60,7 +60,7 @@ def _with_branches(nodes: Sequence[Node]) -> int:
     return len(nodes) + sum(_with_branches(side.nodes) for side in sides)
 
 
-class Looping:
+class LoopRunner:
     """One execution of a loop. ``iteration(item)`` runs its body, and ``space`` has the items."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Looping:
         self.bailout: LoopBailout | None = None  # why the loop is being unrolled
         self.is_compiled, self.may_resize = False, True
         self.is_indexed = False  # whether items are fetched by index, since the length is or was traced
-        self.next_look = 1  # the iteration at which to check again whether unrolling has grown too large
+        self.next_check = 1  # the iteration at which to check again whether unrolling has grown too large
         self.line = here()
         self.length: int | None = None  # the concrete length, while the loop is specialised
         # Whether it is unrolled for the present call's number of iterations.
@@ -99,7 +99,7 @@ class Looping:
                 now.weight = self.weight * max(length if type(length) is int else self.done, 1)
                 if self.bailout and self.bailout.reason:
                     state.unrolling = f"The loop at {self.site.where} is unrolled, because it {self.bailout.reason}"
-                self._require_room(left)
+                self._require_within_limit(left)
                 if not self._run_iteration(left):
                     break
             self._report()
@@ -112,12 +112,12 @@ class Looping:
                 state.unrolling = saved[2]
         return self.ending.renamed(Ending.NEXT, Ending.DONE)
 
-    def _require_room(self, left: Integer | None) -> None:
+    def _require_within_limit(self, left: Integer | None) -> None:
         """Raise early if unrolling the rest of the loop would exceed the limit on a graph's size."""
         if self.done < 2 or self.done.bit_count() > 1 or type(left) is not int or not isinstance(state.stage, Stage):
             return
         spent = _with_branches(state.stage.nodes[self.first_node :])
-        if spent > _FORETASTE and spent + spent / self.done * left > MOST_NODES:
+        if spent > _EXTRAPOLATE_FROM and spent + spent / self.done * left > MOST_NODES:
             cause = f". {state.unrolling}" if state.unrolling else ""
             raise paths.PathTooLongError(
                 f"{self.line} takes a function past the limit of {MOST_NODES:,} operations{cause}"
@@ -172,9 +172,9 @@ class Looping:
             self.bailout = LoopBailout(bailouts[self.key]) if self.key in bailouts else None
             return self.bailout is None
         spent = (_recorded() - self.first_node) * self.weight
-        if self.done < self.next_look or spent * (left or self.done) <= 4 * commits.BUDGET * self.done:
+        if self.done < self.next_check or spent * (left or self.done) <= 4 * commits.BUDGET * self.done:
             return False
-        self.next_look = 2 * self.done
+        self.next_check = 2 * self.done
         return True
 
     def _compiled(self, left: Integer | None) -> bool:

@@ -62,7 +62,7 @@ def counting(start: Scalar = 0, step: Scalar = 1) -> IterationSpace:
     return IterationSpace(lambda: None, at, lambda: map(at, itertools.count()), is_finite=False)
 
 
-class Span(StandIn):
+class TracedRange(StandIn):
     """A ``range`` with traced ends."""
 
     def __init__(self, *args: object) -> None:
@@ -108,7 +108,7 @@ def space_of(x: Any) -> IterationSpace:
         return x
     if kind is TaggedUnion:
         return space_of(chosen(x))
-    if kind is Span:
+    if kind is TracedRange:
         return _by_index(lambda: x.count, x.at)
     if kind is range and is_numeric(x.start) and is_numeric(x.stop):
         return IterationSpace(
@@ -172,7 +172,7 @@ def enumerated(iterable: object, start: Scalar = 0) -> IterationSpace:
 def backwards(sequence: object) -> IterationSpace | Iterator[object]:
     if type(sequence) is range:
         return space_of(sequence[::-1])
-    if type(sequence) not in (Span, RunTimeArray, TracedArray, *GROWING, tuple) and not is_plain(sequence):
+    if type(sequence) not in (TracedRange, RunTimeArray, TracedArray, *GROWING, tuple) and not is_plain(sequence):
         return HOOKS[True].call(reversed)(sequence)
     space = space_of(sequence)
     count = space.length()

@@ -22,16 +22,16 @@ from flatgrad.ad.python.control.exits import Exit
 from flatgrad.ad.python.memory import aliases, carrying
 from flatgrad.ad.python.memory.abstract import (
     AbstractType,
+    BuildInputs,
     Composite,
-    Given,
+    Flattened,
     Leaf,
-    Listed,
-    Options,
+    ListType,
     PoisonType,
     Ragged,
-    Taken,
+    TaggedUnionType,
 )
-from flatgrad.ad.python.memory.joining import any_part, aval_in, evened, join_all
+from flatgrad.ad.python.memory.joining import any_part, aval_in, join_all, with_uniform_items
 from flatgrad.ad.python.memory.regions import Region, is_known
 from flatgrad.ad.python.memory.slots import ANYTHING, Box, Items, Location
 from flatgrad.ad.python.rewriting import Ending, Site
@@ -133,7 +133,7 @@ class Speculation:
     def avals(self) -> list[AbstractType]:
         return [carried.aval for carried in self.carried.values()]
 
-    def take_entry(self) -> Taken:
+    def take_entry(self) -> Flattened:
         return carrying.take(self.slots, self.avals, [carried.entry for carried in self.carried.values()])
 
     def settle(self, skips_constants: bool) -> SettledBody:
@@ -168,7 +168,7 @@ class Speculation:
         closure = region.closure(region.inputs, [ending.is_(Ending.NEXT), *taken.values])
         return SettledBody(closure, ending.kinds, links, entry_links, moves)
 
-    def _enter(self, region: IterationRegion) -> tuple[Given, set[aliases.Link]]:
+    def _enter(self, region: IterationRegion) -> tuple[BuildInputs, set[aliases.Link]]:
         """Fill the carried slots with the region's inputs, which stand for the start of any iteration."""
         entry = self.take_entry()
         entry_links = aliases.links(entry.sources, region.holds)
@@ -176,7 +176,7 @@ class Speculation:
         for key, carried in self.carried.items():
             for value in carried.aval.taken(carried.entry).values:
                 values.append(region.input(type_of(value), key not in self.unknown and is_known(value)))
-        given = Given(values)
+        given = BuildInputs(values)
         for carried in self.carried.values():
             carrying.install(carried.slot, carried.aval, given, True)
         aliases.connect(given.storages, entry_links | self.links)
@@ -206,7 +206,9 @@ class Speculation:
             if aval is None:
                 continue
             if self.passes > 3 and old and aval != old.aval and type(aval) is Composite:
-                aval = evened(aval)  # otherwise, items that shift by one place an iteration would each need a pass
+                aval = with_uniform_items(
+                    aval
+                )  # otherwise, items that shift by one place an iteration would each need a pass
             if self.peels and self.is_entered and _is_unsettled(aval) and last and not _is_unsettled(last):
                 raise LoopBailout(f"changes the type or shape of {slot}", peel=True)
             new = Carried(slot, entry, aval, total=old.total if old else None)
@@ -225,9 +227,9 @@ class Speculation:
 
     def _set_capacity(self, carried: Carried, first: AbstractType | None, last: AbstractType | None) -> None:
         aval = carried.aval
-        if type(aval) is Options:
+        if type(aval) is TaggedUnionType:
             raise LoopBailout("gives a list items of different types or shapes", peel=True)
-        if type(aval) is not Listed:
+        if type(aval) is not ListType:
             return
         (least, most), (least_after, most_after) = capacities.lengths(first), capacities.lengths(last)
         carried.growth = least_after - least, most_after - most
@@ -252,7 +254,7 @@ class Speculation:
             return found
         found = capacities.resized(old.aval if old else first, last)
         self.has_resized |= found is not None and type(last) is not Ragged
-        self.unions.update([slot.key] if found and type(last) is Options else [])
+        self.unions.update([slot.key] if found and type(last) is TaggedUnionType else [])
         return found
 
     def entry_storages(self, body: SettledBody) -> set[Storage]:
@@ -260,4 +262,4 @@ class Speculation:
 
 
 def _is_unsettled(aval: AbstractType) -> bool:
-    return any_part(aval, lambda part: type(part) in (Options, PoisonType))
+    return any_part(aval, lambda part: type(part) in (TaggedUnionType, PoisonType))

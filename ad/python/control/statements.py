@@ -152,7 +152,7 @@ def for_(site: Site, iterable: object, body: Callable[[object], Exit | None]) ->
         return _for_options(site, iterable, body)
     if producer := generators.producer_of(iterable):
         return _for_generator(iterable, producer, variables(site, body), iteration)
-    return loops.Looping(site, variables(site, body), space_of(iterable), iteration, GO_ON).run()
+    return loops.LoopRunner(site, variables(site, body), space_of(iterable), iteration, GO_ON).run()
 
 
 def _for_generator(
@@ -196,7 +196,7 @@ def while_(site: Site, test: Callable[[], Truth], body: Block) -> Exit:
     def iteration(_: object) -> Exit:
         return loops.then((body() or GO_ON).renamed(Ending.CONTINUE, Ending.NEXT), tested, site, own)
 
-    return loops.Looping(site, own, counting(), iteration, tested()).run()
+    return loops.LoopRunner(site, own, counting(), iteration, tested()).run()
 
 
 def after_loop(ending: Exit, site: Site | None = None, orelse: Block | None = None) -> Exit | None:

@@ -26,14 +26,14 @@ _OF_NAMED_TUPLES = {id(_Named._replace.__code__): _KEEPS, id(_Named._asdict.__co
 _OF_NAMED_TUPLES[id(_Named._make.__code__)] = _PURE
 
 
-def _is_the_librarys(function: object) -> bool:
+def _is_library_function(function: object) -> bool:
     """False for a user's monkeypatch of a library's function."""
     if type(function) is FunctionType:
         home = function.__globals__.get("__name__", "builtins")
     elif isinstance(function, type):
         home = function.__module__
     else:
-        return callable(function) and (not _is_instance(function) or _is_the_librarys(type(function)))
+        return callable(function) and (not _is_instance(function) or _is_library_function(type(function)))
     return str(home).partition(".")[0] in _LIBRARIES
 
 
@@ -84,7 +84,7 @@ def _load() -> None:
         special: dict[int, tuple[object, Row | None]] = {}
         for name in ready:
             for row, names in _PENDING[name]:
-                found = {id(x): (x, row) for x in _named(modules[name], names) if _is_the_librarys(x)}
+                found = {id(x): (x, row) for x in _named(modules[name], names) if _is_library_function(x)}
                 (general if names.endswith("*") else special).update(found)
         _ROWS.update({key: entry for key, entry in general.items() if key not in _ROWS} | special)
         for key in special:

@@ -174,7 +174,7 @@ class Arrays(Provenances):
         for held in self._holding(view):
             self.pin(held.array)
 
-    def beside_traced(self, view: Any) -> object:
+    def as_traced_operand(self, view: Any) -> object:
         """The operand to give a traced operation: a large outer array becomes a graph input, and any other stays."""
         if type(view) is not np.ndarray or view.nbytes < LARGE or view.dtype.kind == "b" or self.uploads:
             return view

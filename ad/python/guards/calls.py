@@ -16,7 +16,7 @@ from flatgrad.ad.python.calls.arrays import reads_nothing
 from flatgrad.ad.python.calls.libraries import module_of
 from flatgrad.ad.python.calls.resolving import IN_THE_CALLER
 from flatgrad.ad.python.calls.table import REPLACEMENTS
-from flatgrad.ad.python.entry import Written
+from flatgrad.ad.python.entry import HookedFunction
 from flatgrad.ad.python.guards.constant import constant
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.memory.promotion import is_unknown_array
@@ -47,7 +47,7 @@ _PRECISE_METHODS = {
 def _has_hooks(function: Any) -> bool:
     """Whether the callee is the user's code, whose hooks record what it reads of its arguments."""
     kind = type(function)
-    if kind is MethodType or kind is functools.partial or isinstance(function, Written):
+    if kind is MethodType or kind is functools.partial or isinstance(function, HookedFunction):
         inner = (
             function.__func__
             if kind is MethodType
@@ -66,7 +66,7 @@ def _given(reads: Reads, function: Any, args: Sequence[Any], kwargs: dict[str, A
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     who = author(module_of(function))
     if who is Author.FLATGRAD or (who is Author.NUMERICAL and any(map(is_unknown_array, [owner, *args]))):
-        args = [reads.beside_traced(x) if type(x) is np.ndarray else x for x in args]
+        args = [reads.as_traced_operand(x) if type(x) is np.ndarray else x for x in args]
     things = [*args, *kwargs.values(), None if isinstance(owner, (ModuleType, *GENERATORS)) else function]
     if who is Author.NUMERICAL and reads_nothing(name):
         first = function if is_any_plain(owner) else args[0] if args and is_any_plain(args[0]) else None
@@ -75,7 +75,7 @@ def _given(reads: Reads, function: Any, args: Sequence[Any], kwargs: dict[str, A
     return args, kwargs
 
 
-def _is_a_question(reads: Reads, function: Any) -> bool:
+def _is_hidden_query(reads: Reads, function: Any) -> bool:
     """Whether the call queries state that a heap walk cannot guard: a logger's level, or a weak reference."""
     is_loggers = isinstance(getattr(function, "__self__", None), logging.Logger)
     is_query = is_loggers and function.__name__ in ("isEnabledFor", "getEffectiveLevel")
@@ -96,7 +96,7 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
             function = reads.substitutes.get(id(function), function)
             if type(function) is functools.partial:
                 reads.open(function.keywords)
-        if _is_a_question(reads, function):
+        if _is_hidden_query(reads, function):
             return functools.partial(_ask, function)
         owner, target = getattr(function, "__self__", None), resolve(function)
         is_container = isinstance(owner, list | dict | deque | set) or type(owner) is super

@@ -66,10 +66,10 @@ def _unchanged(pairs: Iterable[tuple[Any, list[object]]]) -> bool:
     return all(itertools.starmap(same_items, pairs))
 
 
-class Looks(Containers):
+class DeepReads(Containers):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.asked: set[type] = set()  # the types of the objects whose identities may have been compared
+        self.identity_types: set[type] = set()  # the types of the objects whose identities may have been compared
         self.passed: set[int] = set()  # the ids of the objects that were built in place of arguments
         self._walked: dict[tuple[int, bool], object] = {}
         self._only_moves = False
@@ -110,7 +110,7 @@ class Looks(Containers):
                 self.open(x)
                 todo += heap.parts(self.substitutes.get(id(x), x))
             else:
-                self.asked.add(type(x))
+                self.identity_types.add(type(x))
 
     def _is_data(self, x: object, opens: bool) -> bool:
         """Whether a receiver that calls methods with hooks may still read this object's contents directly."""

@@ -19,12 +19,12 @@ from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.primitives.draws import Generator, bits_of, words_of
 from flatgrad.ad.python.guards.history import Inputs
-from flatgrad.ad.python.guards.looks import Looks
+from flatgrad.ad.python.guards.looks import DeepReads
 from flatgrad.ad.python.guards.script import as_tuple
 from flatgrad.ad.python.guards.sources import FEW_ITEMS, OuterSlot, Provenance, is_followed, is_number, same
 from flatgrad.ad.python.memory import streams
 from flatgrad.ad.python.memory.mutation import viewed
-from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
+from flatgrad.ad.python.memory.regions import forbid, forbid_irreversible
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import (
     GENERATORS,
@@ -45,7 +45,7 @@ from flatgrad.ad.python.memory.views import is_any_plain
 _PLACES = (Variable, Entry, Attribute)
 
 
-class Reads(Looks):
+class Reads(DeepReads):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.unwritten: dict[Hashable, object] = {}  # what each slot held before the trace first wrote to it
@@ -184,7 +184,7 @@ class Reads(Looks):
         given = [*args, *kwargs.values()]
         is_cache = hasattr(function, "cache_info") or type(function) is weakref.ref
         if not is_cache and not all(is_number(x) or isinstance(x, os.PathLike | type | os._Environ) for x in given):
-            forbid_for_good(f"calls {name}, which reads from outside the program")
+            forbid_irreversible(f"calls {name}, which reads from outside the program")
         for x in tree.leaves((given, getattr(function, "__self__", None))) + given:
             self.pin(x)
         path = name, here()[:2], repr([x for x in given if is_number(x) or isinstance(x, os.PathLike)])
@@ -201,10 +201,10 @@ class Reads(Looks):
             and is_number(result)
             and not same(result, self._called[path[::2]])
         ):
-            forbid_for_good(f"calls {name} again, and gets another answer")
+            forbid_irreversible(f"calls {name} again, and gets another answer")
         if not is_cache and not all(map(_is_data, tree.leaves(result))):
             getattr(result, "close", tuple)()
-            forbid_for_good(f"calls {name}, which reads from outside the program")
+            forbid_irreversible(f"calls {name}, which reads from outside the program")
         self._called[path[::2]] = result
         text = f"{self.script.constant(functools.partial(function, *args, **kwargs))}()"
         return self.acquire(self.named(Provenance(result, text, path)))
@@ -215,7 +215,7 @@ class Reads(Looks):
     def stream(self, generator: Generator) -> streams.Stream:
         """Open a stream for an outer generator, whose state becomes a graph input."""
         if not is_older(generator, self.stage.level):
-            forbid_for_good("makes a generator of bits that come from outside the function")
+            forbid_irreversible("makes a generator of bits that come from outside the function")
         self.older.setdefault(id(generator), generator)
         source, constant = self.source_of(generator), self.script.constant
         assert source is not None
@@ -289,7 +289,7 @@ class Reads(Looks):
     def compared_types(self) -> set[type]:
         """The types for which the trace depends on whether two objects are identical."""
         owners = [slot.owner for slot in self.written.values()] + [self.sources[key].thing for key in self.tails]
-        return {type(owner) for owner in owners if not heap.is_leaf(owner)} | self.asked
+        return {type(owner) for owner in owners if not heap.is_leaf(owner)} | self.identity_types
 
     def _of_one_type(self) -> Iterator[list[Provenance]]:
         """Groups of objects that were distinct in this trace, and that a later call could find to be identical."""

@@ -100,7 +100,7 @@ class Rebuilding:
         self.is_storing = True  # False once the stores are done and the result is being built
         self.has_copies = False  # whether the code may store a copy where Python would store an outer object
         self._kept: set[int] = set()  # the storages that are written, or stored somewhere
-        self._in_state: set[int] = set()  # the memory of the arrays that are stored or returned
+        self._stored_memory: set[int] = set()  # the memory of the arrays that are stored or returned
         self._shared: set[int] = set()  # the memory that several stored arrays are views of
 
     def note_shared(self, stored: Sequence[object]) -> None:
@@ -110,7 +110,7 @@ class Rebuilding:
         )
         found = (x.memory if type(x) is RunTimeArray else x for x in reached)
         homes = Counter(id(memory_of(x)) for x in found if is_plain(x) or (type(x) is TracedArray and not x.scalar))
-        self._in_state, self._shared = set(homes), {key for key, count in homes.items() if count > 1}
+        self._stored_memory, self._shared = set(homes), {key for key, count in homes.items() if count > 1}
 
     def keeps(self, x: object) -> bool:
         """Whether this object is stored in an outer one."""
@@ -234,15 +234,15 @@ class Rebuilding:
                 is_outer = self.reads.source_of(alias.container) is not None
             else:
                 is_outer = id(alias) in self._inputs or id(plain.get(alias)) in self.reads.held
-                is_outer |= self.is_storing and id(alias) in self._in_state
-            if is_outer and not any(self.reads.stage.suspects.values()):  # type: ignore[attr-defined]
+                is_outer |= self.is_storing and id(alias) in self._stored_memory
+            if is_outer and not any(self.reads.stage.lossy_lines.values()):  # type: ignore[attr-defined]
                 raise refuse("keeps what may be an outer object, depending on a traced condition")
-            if is_outer and self.is_storing and (original := self._lasting(alias, plain)) is not None:
+            if is_outer and self.is_storing and (original := self._surviving_original(alias, plain)) is not None:
                 _require_other(x, alias, original)
             else:
                 self.has_copies |= is_outer
 
-    def _lasting(self, alias: Storage, plain: dict[Storage, Any]) -> object:
+    def _surviving_original(self, alias: Storage, plain: dict[Storage, Any]) -> object:
         """The outer object that a storage stands for, unless the call replaces that object."""
         reads = self.reads
         found: list[Any] = [alias.container] if type(alias) is Token else []

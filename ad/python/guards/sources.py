@@ -120,7 +120,7 @@ class Provenances:
         self.places: list[SourceLine] = []  # the user's line for each line of the script
         self.watch = HeapWatch()
         self._unwatched: list[str] = []  # the lines of the script that must run even while the heap watch holds
-        self._steady: dict[str, object] = {}  # the variables that are constant while it holds
+        self._watched_values: dict[str, object] = {}  # the variables that are constant while it holds
         self.values: dict[str, object] = {}  # what each variable holds in the present call
         self.sources: dict[int, Provenance] = {}
         self.older: dict[int, object] = {}  # outer objects that get a provenance only when they are read
@@ -152,7 +152,7 @@ class Provenances:
         if source.text.isidentifier():
             return source
         self.say(f"{(name := self.script.variable())} = {source.text}", source.is_watched)
-        self._steady.update({name: source.thing} if source.is_watched else {})
+        self._watched_values.update({name: source.thing} if source.is_watched else {})
         self.values[name] = source.thing
         return source._replace(text=name)
 
@@ -342,7 +342,7 @@ class Provenances:
         if is_watched and not (self._unwatched or wanted):
             return None
         lines = ["try:", *(f"    {line}" for line in body), "except Exception: return failed()"]
-        return self.script.function(roots, lines, failed=_failed, **(self._steady if is_watched else {}))
+        return self.script.function(roots, lines, failed=_failed, **(self._watched_values if is_watched else {}))
 
 
 def _failed() -> int:

@@ -42,7 +42,7 @@ from flatgrad.ad.python.memory.views import is_plain, is_subclass
 _INDEX = ArrayType((), INT64)
 
 
-class Taken:
+class Flattened:
     """The result of flattening objects. ``objects`` lists, for each mutable position, the objects that may be there."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Taken:
         return [[storage for storage in some if storage is not None] for some in found]
 
 
-class Given:
+class BuildInputs:
     """The values to rebuild objects from.
 
     ``objects`` collects what is built at each mutable position. ``instead`` maps a position to an existing array to use
@@ -84,7 +84,7 @@ class Given:
         ]
 
 
-def _changed_meanwhile() -> TraceError:
+def _type_mismatch() -> TraceError:
     """The error for a value that no longer fits its abstract type, which was inferred under another path's writes."""
     return refuse("changes an object on one path, and puts another in its place on another")
 
@@ -94,20 +94,20 @@ class AbstractType:
         """Whether this type covers ``value``."""
         raise NotImplementedError
 
-    def take(self, value: object, out: Taken) -> None:
+    def take(self, value: object, out: Flattened) -> None:
         """Append the flattened ``value`` to ``out``. ANYTHING flattens to zeros."""
 
-    def build(self, given: Given) -> object:
+    def build(self, given: BuildInputs) -> object:
         """Rebuild an object, consuming its values from ``given``."""
         raise NotImplementedError
 
-    def taken(self, value: object) -> Taken:
-        self.take(value, out := Taken())
+    def taken(self, value: object) -> Flattened:
+        self.take(value, out := Flattened())
         return out
 
 
 @dataclass(frozen=True, eq=False)
-class Same(AbstractType):
+class ConstantType(AbstractType):
     """An object that is identical on every path, and so needs no graph values."""
 
     value: Any
@@ -117,15 +117,15 @@ class Same(AbstractType):
         is_constant = isinstance(own, int | float | complex | str | np.generic | range)
         return value is own or (is_constant and type(value) is type(own) and repr(value) == repr(own))
 
-    def take(self, value: object, out: Taken) -> None:
+    def take(self, value: object, out: Flattened) -> None:
         if value is not ANYTHING and not self.fits(value):
-            raise _changed_meanwhile()
+            raise _type_mismatch()
 
-    def build(self, given: Given) -> object:
+    def build(self, given: BuildInputs) -> object:
         return self.value
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Same and self.fits(other.value)
+        return type(other) is ConstantType and self.fits(other.value)
 
     def __hash__(self) -> int:
         return 0
@@ -138,22 +138,22 @@ class PoisonType(AbstractType):
     def fits(self, value: object) -> bool:
         return True
 
-    def build(self, given: Given) -> object:
+    def build(self, given: BuildInputs) -> object:
         return Poison(self.reason)
 
 
 @dataclass(frozen=True)
-class Raw(AbstractType):
+class ContentsType(AbstractType):
     """The contents of an array that is written in place."""
 
     type: ArrayType
     is_poisoned: bool = False
     reason: str = field(default="", compare=False)
 
-    def take(self, value: Any, out: Taken) -> None:
+    def take(self, value: Any, out: Flattened) -> None:
         out.values += [] if self.is_poisoned else [value]
 
-    def build(self, given: Given) -> object:
+    def build(self, given: BuildInputs) -> object:
         return PoisonTracer(self.type, self.reason) if self.is_poisoned else next(given.values)
 
 
@@ -212,7 +212,7 @@ class Leaf(AbstractType):
     def fits(self, value: object) -> bool:
         return is_numeric(value) and not is_subclass(value) and self.join(Leaf.of(value)) == self
 
-    def take(self, value: Any, out: Taken) -> None:
+    def take(self, value: Any, out: Flattened) -> None:
         out.objects += [] if self.is_scalar else [[] if value is ANYTHING else [value]]
         if value is ANYTHING:
             out.values.append(zeros(ArrayType(self.type.shape, self.type.dtype)))
@@ -224,7 +224,7 @@ class Leaf(AbstractType):
             scalars.require_exact(own, self.type.dtype)
         out.values.append(with_weak(converted(own, self.type.dtype), False))
 
-    def build(self, given: Given) -> object:
+    def build(self, given: BuildInputs) -> object:
         value = next(given.values)
         if not isinstance(value, Tracer):
             if self.is_scalar:
@@ -261,7 +261,7 @@ class Ragged(AbstractType):
         triples = zip(lengths, self.sizes, self.moves, strict=True)
         return all(moves or (not is_traced(n) and n == size) for n, size, moves in triples)
 
-    def take(self, value: Any, out: Taken) -> None:
+    def take(self, value: Any, out: Flattened) -> None:
         if type(value) is TaggedUnion:
             take_any(self, value.index, list(enumerate(value.options)), out)
             return
@@ -285,7 +285,7 @@ class Ragged(AbstractType):
             out.values.append(part if shape == self.sizes else update(blank, part, region=region, add=False))
         out.values += [as_value(n) for n, moves in zip(array.lengths, self.moves, strict=True) if moves]
 
-    def build(self, given: Given) -> object:
+    def build(self, given: BuildInputs) -> object:
         buffer = next(given.values)
         lengths = [
             with_fact(integer(next(given.values)), Fact.between(0, size - self.slack)) if moves else size
@@ -336,28 +336,28 @@ class Composite(AbstractType):
     def _fits(aval: AbstractType, value: object) -> bool:
         return aval.fits(value)
 
-    def take(self, value: object, out: Taken) -> None:
+    def take(self, value: object, out: Flattened) -> None:
         parts, meta = (
             ([value] * len(self.parts), self.meta) if value is ANYTHING else self.kind_of(self.cls).flatten(value)
         )
         if (meta is not self.meta and meta != self.meta) or len(parts := list(parts)) != len(self.parts):
-            raise _changed_meanwhile()
+            raise _type_mismatch()
         for aval, part in zip(self.parts, parts, strict=True):
             aval.take(part, out)
         out.objects += [[] if value is ANYTHING else [value]] if self.is_mutable else []
 
-    def build(self, given: Given) -> object:
+    def build(self, given: BuildInputs) -> object:
         thing = allocated(self.kind_of(self.cls).unflatten(self.meta, [aval.build(given) for aval in self.parts]))
         return given.made(thing) if self.is_mutable else local.now.copies.setdefault(id(thing), thing)
 
 
 @dataclass(frozen=True)
-class Listed(AbstractType):
+class ListType(AbstractType):
     """A list held in stacked buffers. Its length is ``length``, or if that is None, known only at run time."""
 
     item: AbstractType
     capacity: int
-    prefix: tuple[Same, ...]
+    prefix: tuple[ConstantType, ...]
     least: int
     most: int
     length: int | None = None
@@ -370,7 +370,7 @@ class Listed(AbstractType):
         is_as_long = self.length is None or (not is_traced(count) and count == self.length)
         return is_as_long and (rows is not None or all(map(self.item.fits, value)))
 
-    def take(self, value: Any, out: Taken) -> None:
+    def take(self, value: Any, out: Flattened) -> None:
         rows, items = rows_of(value), [] if value is ANYTHING or rows_of(value) else value
         parts = [self.item.taken(item) for item in items]
         start = rows.start if rows and self.is_ring and rows.capacity == self.capacity else None
@@ -386,7 +386,7 @@ class Listed(AbstractType):
         out.objects.append([rows.guard] if rows else [x for part in parts for some in part.objects for x in some])
         out.objects.append([] if value is ANYTHING else [value])
 
-    def build(self, given: Given) -> object:
+    def build(self, given: BuildInputs) -> object:
         buffers = [next(given.values) for _ in self.item.taken(ANYTHING).values]
         start = integer(next(given.values)) if self.is_ring else None
         count, guard = integer(next(given.values)), Storage(np.zeros(()))
@@ -401,7 +401,7 @@ class Listed(AbstractType):
 
 
 @dataclass(frozen=True)
-class Options(AbstractType):
+class TaggedUnionType(AbstractType):
     """A tagged union: an index, followed by the values of every option."""
 
     avals: tuple[AbstractType, ...]
@@ -410,7 +410,7 @@ class Options(AbstractType):
         options = value.options if type(value) is TaggedUnion else [value]
         return all(any(aval.fits(option) for aval in self.avals) for option in options)
 
-    def take(self, value: object, out: Taken) -> None:
+    def take(self, value: object, out: Flattened) -> None:
         options = value.options if type(value) is TaggedUnion else [] if value is ANYTHING else [value]
         places = [next(k for k, aval in enumerate(self.avals) if aval.fits(option)) for option in options]
         index = as_value(places[0] if places else 0)
@@ -421,12 +421,12 @@ class Options(AbstractType):
             mine = [(own, options[own]) for own, place in enumerate(places) if place == k] or [(0, ANYTHING)]
             take_any(aval, getattr(value, "index", index), mine, out)
 
-    def build(self, given: Given) -> object:
+    def build(self, given: BuildInputs) -> object:
         index, options = next(given.values), [aval.build(given) for aval in self.avals]
         return TaggedUnion(index, options) if isinstance(index, Tracer) else options[int(index)]
 
 
-def take_any(aval: AbstractType, index: Value, options: Sequence[tuple[int, object]], out: Taken) -> None:
+def take_any(aval: AbstractType, index: Value, options: Sequence[tuple[int, object]], out: Flattened) -> None:
     """Flatten each option, and select among their values by the traced ``index``."""
     first = aval.taken(options[0][1])
     for own, option in options[1:]:
@@ -438,7 +438,7 @@ def take_any(aval: AbstractType, index: Value, options: Sequence[tuple[int, obje
 
 
 def rebuilt(aval: AbstractType, values: Values) -> Any:
-    return aval.build(Given(values))
+    return aval.build(BuildInputs(values))
 
 
 def holds_rows(items: Growing) -> None:

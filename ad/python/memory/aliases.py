@@ -56,7 +56,7 @@ class Token(Storage):
             slot.put(Poison(reason))
 
 
-def require_known(outer: Iterable[Storage]) -> None:
+def require_unpoisoned(outer: Iterable[Storage]) -> None:
     """Raise if one of the caller's arrays has been poisoned by a write to an alias, and so has unknown contents."""
     if any(type(storage.value) is PoisonTracer for storage in outer):
         raise refuse(LOST)
@@ -86,7 +86,7 @@ def known_storage(x: object) -> Storage | None:
     return x.storage if type(x) is TracedArray else local.now.tokens.get(id(x))
 
 
-def surely_same(paths: Sequence[Sequence[Sequence[object]]]) -> dict[int, int]:
+def must_alias(paths: Sequence[Sequence[Sequence[object]]]) -> dict[int, int]:
     """Must-alias analysis: map each position to an earlier one that holds the identical object on every path."""
     first: dict[tuple[tuple[int, ...], ...], int] = {}
     held = [tuple(tuple(map(id, some)) for some in place) for place in zip(*paths, strict=True)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from types import CellType, FunctionType
 
-from flatgrad.ad.python.memory.abstract import AbstractType, Given, Taken, holds_rows
+from flatgrad.ad.python.memory.abstract import AbstractType, BuildInputs, Flattened, holds_rows
 from flatgrad.ad.python.memory.regions import is_outside
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import UNBOUND, ArrayContents, Attribute, Box, Entry, Items, Location, Variable
@@ -24,8 +24,8 @@ def is_live(slot: Location, site: Site, kinds: Iterable[Ending]) -> bool:
     return any(slot.name in site.live.get(kind, ()) for kind in kinds)
 
 
-def take(slots: Sequence[Location], avals: Sequence[AbstractType], contents: Sequence[object]) -> Taken:
-    out = Taken()
+def take(slots: Sequence[Location], avals: Sequence[AbstractType], contents: Sequence[object]) -> Flattened:
+    out = Flattened()
     for slot, aval, held in zip(slots, avals, contents, strict=True):
         before = len(out.objects)
         aval.take(held, out)
@@ -45,7 +45,7 @@ def lose_order(slot: Location) -> None:
         local.now.unordered[id(keys)] = keys
 
 
-def install(slot: Location, aval: AbstractType, given: Given, is_own: bool) -> None:
+def install(slot: Location, aval: AbstractType, given: BuildInputs, is_own: bool) -> None:
     """Rebuild a slot's contents. The enclosing region journals the write, unless ``is_own`` says it is a local."""
     value = aval.build(given)
     if type(slot) is ArrayContents:

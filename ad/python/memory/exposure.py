@@ -16,7 +16,7 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import Guard, enclosing, require
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.memory import hashing, lists, stale
-from flatgrad.ad.python.memory.abstract import Leaf, Taken, take_any
+from flatgrad.ad.python.memory.abstract import Flattened, Leaf, take_any
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.mutation import whole
 from flatgrad.ad.python.memory.promotion import is_awake, read
@@ -64,7 +64,7 @@ def settled(union: TaggedUnion) -> object:
         return options[0][1]
     leaves = [Leaf.of(option) for _, option in options]
     dtype = np.result_type(*(t.dtype.type(0).item() if t.weak else t.dtype for t in (leaf.type for leaf in leaves)))
-    take_any(Leaf(leaves[0].type._replace(dtype=dtype, weak=False), False), union.index, options, out := Taken())
+    take_any(Leaf(leaves[0].type._replace(dtype=dtype, weak=False), False), union.index, options, out := Flattened())
     return to_user(out.values[0])
 
 

@@ -31,7 +31,7 @@ def _is_plain_derivative() -> bool:
     return is_differentiating() and all(trace.concrete for trace in state.traces)
 
 
-def _lent(method: Callable[..., object]) -> Callable[..., object]:
+def _with_hooks(method: Callable[..., object]) -> Callable[..., object]:
     """Wrap a special method so that it runs with hooks even when C code calls it."""
 
     @functools.wraps(method)
@@ -42,14 +42,14 @@ def _lent(method: Callable[..., object]) -> Callable[..., object]:
     return call
 
 
-LENT = _lent(print).__code__
+HOOKED_CODE = _with_hooks(print).__code__
 
 
-def _lend_hooks(cls: type, name: str) -> None:
+def _patch_with_hooks(cls: type, name: str) -> None:
     """Patch a method of the class with its hooked wrapper, until the transform ends."""
     home, method = next(base for base in cls.__mro__ if name in vars(base)), static_attribute(cls, name)
-    if not is_library(home.__module__) and type(method) is FunctionType and method.__code__ is not LENT:
-        type.__setattr__(home, name, _lent(method))
+    if not is_library(home.__module__) and type(method) is FunctionType and method.__code__ is not HOOKED_CODE:
+        type.__setattr__(home, name, _with_hooks(method))
         local.now.at_end.append(functools.partial(type.__setattr__, home, name, method))
 
 
@@ -62,4 +62,4 @@ def admit(x: Any) -> None:
             part.storage.is_key = True
     if not _has_plain_hash(x):
         for name in ("__hash__", "__eq__"):
-            _lend_hooks(type(x), name)
+            _patch_with_hooks(type(x), name)

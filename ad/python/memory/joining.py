@@ -18,13 +18,13 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.memory.abstract import (
     AbstractType,
     Composite,
+    ConstantType,
+    ContentsType,
     Leaf,
-    Listed,
-    Options,
+    ListType,
     PoisonType,
     Ragged,
-    Raw,
-    Same,
+    TaggedUnionType,
 )
 from flatgrad.ad.python.memory.promotion import is_awake, read
 from flatgrad.ad.python.memory.regions import Region
@@ -37,7 +37,7 @@ _DEEPEST, _MOST_OPTIONS = 8, 16
 _OUTLIVED = "uses a value from a function that has ended; return it from there instead of storing it"
 
 
-def comes_apart(cls: type) -> bool:
+def is_decomposable(cls: type) -> bool:
     """Whether instances can be flattened: trees, and plain Python classes without slots."""
     if tree.kind_of(cls) or cls is SimpleNamespace:
         return cls is not type(None)
@@ -51,12 +51,12 @@ def _why_poisoned(value: object) -> str | None:
     return value.owner.epitaph if type(value) is PoisonTracer else _OUTLIVED
 
 
-def opened(value: object, inner: Callable[[object], AbstractType]) -> AbstractType | None:
+def structural_type(value: object, inner: Callable[[object], AbstractType]) -> AbstractType | None:
     """The abstract type of the object's outermost level, with ``inner`` for its parts. None if it is opaque."""
     if type(value) is Poison:
         return PoisonType(value.reason)
     if type(value) is TaggedUnion:
-        return join_all([Options(()), *map(inner, value.options)])
+        return join_all([TaggedUnionType(()), *map(inner, value.options)])
     if type(value) is RunTimeArray:
         if not all(map(has_bound, value.lengths)):
             return PoisonType("uses an array of unbounded length that a traced branch or a compiled loop has made")
@@ -64,7 +64,7 @@ def opened(value: object, inner: Callable[[object], AbstractType]) -> AbstractTy
     if local.reads and type(value) not in heap.ATOMS:
         if is_plain(value):
             local.reads.read_array(value)
-        elif comes_apart(type(value)):
+        elif is_decomposable(type(value)):
             local.reads.open(value)
     if is_subclass(value):
         (numbers, *attributes), names = Composite.kind_of(type(value)).flatten(value)
@@ -76,11 +76,11 @@ def opened(value: object, inner: Callable[[object], AbstractType]) -> AbstractTy
     if type(value) is list and (rows := rows_of(value)):
         if reason := _why_poisoned(rows.guard.value):
             return PoisonType(reason)
-        prefix, length = tuple(map(Same, rows.prefix)), None if is_traced(rows.count) else int(rows.count)
-        return Listed(rows.item, rows.capacity, prefix, rows.least, rows.most, length, rows.start is not None)
+        prefix, length = tuple(map(ConstantType, rows.prefix)), None if is_traced(rows.count) else int(rows.count)
+        return ListType(rows.item, rows.capacity, prefix, rows.least, rows.most, length, rows.start is not None)
     if labelled.is_table(value) and labelled.holds_traced(value):
         return _table(value)
-    if not comes_apart(type(value)):
+    if not is_decomposable(type(value)):
         return None
     parts, meta = Composite.kind_of(type(value)).flatten(value)
     return Composite(type(value), meta, tuple(map(inner, parts)))
@@ -98,8 +98,8 @@ def _table(value: object) -> Composite:
 
 def general(value: object, depth: int = 0) -> AbstractType:
     """The most general abstract type of an object: each of its numbers is a graph value."""
-    aval = opened(value, lambda part: general(part, depth + 1)) if depth < _DEEPEST else None
-    return aval or Same(value)
+    aval = structural_type(value, lambda part: general(part, depth + 1)) if depth < _DEEPEST else None
+    return aval or ConstantType(value)
 
 
 def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
@@ -113,7 +113,7 @@ def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
         return not depth or kind is not Poison
     if labelled.is_table(value) and labelled.holds_traced(value):
         return any(_is_inner(column, region, 1) for column in Composite.kind_of(kind).flatten(value)[0])
-    if not comes_apart(kind) or depth > 3:
+    if not is_decomposable(kind) or depth > 3:
         return False
     if issubclass(kind, tuple) and not depth:
         return True
@@ -127,8 +127,8 @@ def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
 def describe(value: object, region: Region, depth: int = 0) -> AbstractType:
     """The abstract type of a value at the end of a region. Parts that come from outside it stay constant."""
     if depth < _DEEPEST and _is_inner(value, region):
-        return opened(value, lambda part: describe(part, region, depth + 1)) or Same(value)
-    return Same(value)
+        return structural_type(value, lambda part: describe(part, region, depth + 1)) or ConstantType(value)
+    return ConstantType(value)
 
 
 def aval_in(slot: Location, value: Any, before: object, region: Region) -> AbstractType | None:
@@ -137,43 +137,49 @@ def aval_in(slot: Location, value: Any, before: object, region: Region) -> Abstr
         return None
     if type(slot) is ArrayContents:
         reason = _why_poisoned(value)
-        return Raw(type_of(value), reason is not None, reason or "")
+        return ContentsType(type_of(value), reason is not None, reason or "")
     if type(slot) is Items:
         kept = {id(item) for item in before}  # type: ignore[attr-defined]
         if len(value) == 1 and type(value[0]) is Poison:
             return PoisonType(value[0].reason)
-        return opened(value, lambda item: Same(item) if id(item) in kept else describe(item, region, 1))
-    return Same(value) if value is before and not isinstance(value, TaggedUnion | Poison) else describe(value, region)
+        return structural_type(
+            value, lambda item: ConstantType(item) if id(item) in kept else describe(item, region, 1)
+        )
+    return (
+        ConstantType(value)
+        if value is before and not isinstance(value, TaggedUnion | Poison)
+        else describe(value, region)
+    )
 
 
-def _loosened(aval: AbstractType) -> AbstractType:
+def _generalised(aval: AbstractType) -> AbstractType:
     """The abstract type with its constant numbers turned into graph values."""
-    if type(aval) is Same:
+    if type(aval) is ConstantType:
         return general(aval.value)
     if type(aval) is Composite:
-        return dataclasses.replace(aval, parts=tuple(map(_loosened, aval.parts)))
+        return dataclasses.replace(aval, parts=tuple(map(_generalised, aval.parts)))
     return aval
 
 
-def evened(aval: Composite) -> Composite:
+def with_uniform_items(aval: Composite) -> Composite:
     """A list's abstract type with one type for all its items, if they have one."""
-    item = join_all(list(map(_loosened, aval.parts))) if aval.cls is list else None
+    item = join_all(list(map(_generalised, aval.parts))) if aval.cls is list else None
     return dataclasses.replace(aval, parts=(item,) * len(aval.parts)) if item and is_uniform(item) else aval
 
 
-def _as_listed(aval: AbstractType, like: AbstractType) -> Listed | None:
+def _as_listed(aval: AbstractType, like: AbstractType) -> ListType | None:
     if type(aval) is not Composite or aval.cls is not list:
-        return aval if type(aval) is Listed else None
-    others = [like.item] if type(like) is Listed else list(map(_loosened, like.parts))  # type: ignore[attr-defined]
-    item = functools.reduce(join, dict.fromkeys([*map(_loosened, aval.parts), *others]))
-    prefix = tuple(aval.parts[: next((k for k, p in enumerate(aval.parts) if type(p) is not Same), None)])
+        return aval if type(aval) is ListType else None
+    others = [like.item] if type(like) is ListType else list(map(_generalised, like.parts))  # type: ignore[attr-defined]
+    item = functools.reduce(join, dict.fromkeys([*map(_generalised, aval.parts), *others]))
+    prefix = tuple(aval.parts[: next((k for k, p in enumerate(aval.parts) if type(p) is not ConstantType), None)])
     count = len(aval.parts)
-    return Listed(item, count, prefix, count, count, count) if is_uniform(item) else None  # type: ignore[arg-type]
+    return ListType(item, count, prefix, count, count, count) if is_uniform(item) else None  # type: ignore[arg-type]
 
 
 def is_uniform(aval: AbstractType) -> bool:
     """Whether objects of this abstract type can be stacked."""
-    return all(map(is_uniform, aval.parts)) if type(aval) is Composite else type(aval) in (Leaf, Same)
+    return all(map(is_uniform, aval.parts)) if type(aval) is Composite else type(aval) in (Leaf, ConstantType)
 
 
 def _lists(a: AbstractType, b: AbstractType) -> AbstractType | None:
@@ -185,7 +191,7 @@ def _lists(a: AbstractType, b: AbstractType) -> AbstractType | None:
     capacity = max(first.capacity, second.capacity)
     least, most = min(first.least, second.least), max(first.most, second.most)
     length = first.length if first.length == second.length else None
-    return Listed(item, capacity, prefix, least, most, length, first.is_ring or second.is_ring)
+    return ListType(item, capacity, prefix, least, most, length, first.is_ring or second.is_ring)
 
 
 def as_ragged(aval: AbstractType) -> Ragged | None:
@@ -210,20 +216,22 @@ def _raggeds(a: Ragged | None, b: Ragged | None) -> Ragged | None:
 
 
 def _is_list(aval: AbstractType) -> bool:
-    return type(aval) is Listed or (type(aval) is Composite and aval.cls is list)
+    return type(aval) is ListType or (type(aval) is Composite and aval.cls is list)
 
 
 def _merged(a: AbstractType, b: AbstractType) -> AbstractType | None:
     """Join two abstract types without making a tagged union. None if that is impossible."""
     if a == b and not _is_list(a):
         return a
-    both_kept = type(a) is Same and type(b) is Same
-    a, b = ((opened(aval.value, Same) or aval) if type(aval) is Same else aval for aval in (a, b))
+    both_kept = type(a) is ConstantType and type(b) is ConstantType
+    a, b = (
+        (structural_type(aval.value, ConstantType) or aval) if type(aval) is ConstantType else aval for aval in (a, b)
+    )
     if not both_kept and any(type(aval) is Composite and labelled.is_table_class(aval.cls) for aval in (a, b)):
-        a, b = (_table(x.value) if type(x) is Same and labelled.is_table(x.value) else x for x in (a, b))
+        a, b = (_table(x.value) if type(x) is ConstantType and labelled.is_table(x.value) else x for x in (a, b))
     if type(a) is PoisonType or type(b) is PoisonType:
         return a if type(a) is PoisonType else b
-    if type(a) is Raw and type(b) is Raw:
+    if type(a) is ContentsType and type(b) is ContentsType:
         return a if a.is_poisoned else b
     if type(a) is Leaf and type(b) is Leaf:
         return a.join(b)
@@ -238,13 +246,13 @@ def _merged(a: AbstractType, b: AbstractType) -> AbstractType | None:
 
 
 def _options(aval: AbstractType) -> Sequence[AbstractType]:
-    if type(aval) is Same and type(aval.value) is TaggedUnion:
-        return [Same(option) for option in aval.value.options]
-    return aval.avals if type(aval) is Options else [aval]
+    if type(aval) is ConstantType and type(aval.value) is TaggedUnion:
+        return [ConstantType(option) for option in aval.value.options]
+    return aval.avals if type(aval) is TaggedUnionType else [aval]
 
 
 def join(a: AbstractType, b: AbstractType) -> AbstractType:
-    if a == b and type(a) is Same:
+    if a == b and type(a) is ConstantType:
         return a
     avals = list(_options(a))
     for new in _options(b):
@@ -258,8 +266,10 @@ def join(a: AbstractType, b: AbstractType) -> AbstractType:
         return poison[0]
     if len(avals) > _MOST_OPTIONS:
         return PoisonType("uses a value that takes too many types or shapes, depending on traced conditions")
-    is_union = any(type(aval) is Options or type(getattr(aval, "value", None)) is TaggedUnion for aval in (a, b))
-    return Options(tuple(avals)) if len(avals) > 1 or is_union else avals[0]
+    is_union = any(
+        type(aval) is TaggedUnionType or type(getattr(aval, "value", None)) is TaggedUnion for aval in (a, b)
+    )
+    return TaggedUnionType(tuple(avals)) if len(avals) > 1 or is_union else avals[0]
 
 
 def join_all(avals: Sequence[AbstractType | None]) -> AbstractType | None:
@@ -276,6 +286,6 @@ def is_lossy(aval: AbstractType) -> bool:
     """Whether an object rebuilt from this type loses information that Python's would have, such as its exact type."""
 
     def loses(part: AbstractType) -> bool:
-        return part.is_lossy if type(part) is Leaf else type(part) not in (Same, Raw)
+        return part.is_lossy if type(part) is Leaf else type(part) not in (ConstantType, ContentsType)
 
     return any_part(aval, loses)

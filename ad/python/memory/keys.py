@@ -48,7 +48,7 @@ def values_of(x: Any) -> Iterator[Value]:
         yield from Digest(x, [state.shown[word] for word in words if word in state.shown]).living()
 
 
-def is_moving(x: object) -> bool:
+def is_differentiated_key(x: object) -> bool:
     """Whether a key depends on differentiated values."""
     return any(True for _ in values_of(x))
 
@@ -56,7 +56,7 @@ def is_moving(x: object) -> bool:
 def is_derived(x: Any) -> bool:
     """Whether a key depends on differentiated values indirectly, as bytes, a hash or text, and not as traced
     numbers."""
-    return any(map(is_derived, x)) if _is_tuple(x) else type(x) is not TracedArray and is_moving(x)
+    return any(map(is_derived, x)) if _is_tuple(x) else type(x) is not TracedArray and is_differentiated_key(x)
 
 
 def _numbers(value: Value) -> np.ndarray:
@@ -67,10 +67,10 @@ def _numbers(value: Value) -> np.ndarray:
 
 def plain_key(x: Any) -> Any:
     if _is_tuple(x):
-        return tuple.__new__(type(x), map(plain_key, x)) if type(x) is tuple or is_moving(x) else key(x)
+        return tuple.__new__(type(x), map(plain_key, x)) if type(x) is tuple or is_differentiated_key(x) else key(x)
     if type(x) is Digest:
         return x.plain
-    is_number = type(x) is TracedArray and is_moving(x)
+    is_number = type(x) is TracedArray and is_differentiated_key(x)
     return agreed(type, x)(_numbers(x.value)) if is_number else key(x)
 
 
@@ -86,7 +86,7 @@ def bytes_of(array: Any, order: Any = "C") -> Digest | bytes:
     return digest(_numbers(flat := array.ravel(order).value).tobytes(), [flat])
 
 
-class Hashed:
+class FixedHash:
     """An object whose hash is exactly ``number``. An ``int`` would be reduced modulo a prime."""
 
     def __init__(self, number: int) -> None:
@@ -101,7 +101,7 @@ def hash_of(x: object, of_item: Callable[[object], Digest | int]) -> Digest | in
     if type(x) is not tuple:
         return digest(hash(plain_key(x)), list(values_of(x)))
     parts = tuple(map(of_item, x))
-    number = hash(tuple(Hashed(part.plain if type(part) is Digest else part) for part in parts))  # type: ignore[arg-type]
+    number = hash(tuple(FixedHash(part.plain if type(part) is Digest else part) for part in parts))  # type: ignore[arg-type]
     return digest(number, list(values_of(parts)))
 
 
@@ -129,9 +129,9 @@ def are_equal(a: object, b: object) -> bool:
 def key_in(owner: dict[Any, Any], index: object) -> Any:
     """The key under which ``owner`` holds, or is about to hold, the entry for ``index``."""
     now, values = local.now, list(values_of(index))
-    if id(owner) not in now.moving_keys and not (values and (is_older(owner, 1) or is_derived(index))):
+    if id(owner) not in now.differentiated_keys and not (values and (is_older(owner, 1) or is_derived(index))):
         return key(index)
-    plain, known = plain_key(index), now.moving_keys.setdefault(id(owner), (owner, {}))[1]
+    plain, known = plain_key(index), now.differentiated_keys.setdefault(id(owner), (owner, {}))[1]
     now.has_stand_ins = True
     if dict.__contains__(owner, plain):
         _compare(values, Digest(plain, known.get(plain, [])).living())

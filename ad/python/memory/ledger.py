@@ -17,7 +17,7 @@ from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.python.memory import aliases, promotion, stale, streams
-from flatgrad.ad.python.memory.leftovers import Replacing, handles_in
+from flatgrad.ad.python.memory.leftovers import HandleReplacer, handles_in
 from flatgrad.ad.python.memory.regions import DEFAULTED, Region
 from flatgrad.ad.python.memory.rewinding import Changes
 from flatgrad.ad.python.memory.session import Session, is_older, local
@@ -68,7 +68,7 @@ class Ledger:
 
     def require_no_copies(self) -> None:
         """Raise if a join has left a copy in place of one of the caller's objects, or has poisoned one."""
-        (walk := Replacing(lambda array: array)).run(self.touched.values(), self.exposed.values())
+        (walk := HandleReplacer(lambda array: array)).run(self.touched.values(), self.exposed.values())
         kept = [
             *walk.visited(),
             *(rows.guard for items in local.now.lists.values() if is_older(items, 1) and (rows := rows_of(items))),
@@ -79,17 +79,19 @@ class Ledger:
             raise refuse("keeps an array whose length is traced")
         if any(map(aliases.may_be_callers, kept)):
             raise refuse("keeps what may be an outer object, depending on a traced condition")
-        aliases.require_known(own.storage for own in local.now.promotions.values() if is_older(own.owner, 1))
+        aliases.require_unpoisoned(own.storage for own in local.now.promotions.values() if is_older(own.owner, 1))
 
     def make_plain(self, weak: set[Storage], things: Sequence[object]) -> None:
         """Replace handles that no longer hold a tracer by plain values. Those in ``weak`` become Python scalars."""
         homes = {own.storage: own.whole for own in local.now.promotions.values()}
         things = [*self.exposed.values(), *things, *(local.reads.tails.values() if local.reads else ())]
-        Replacing(functools.partial(_plain, homes, weak)).run(self.touched.values(), things)
+        HandleReplacer(functools.partial(_plain, homes, weak)).run(self.touched.values(), things)
 
     def unions(self, results: Sequence[object]) -> list[TaggedUnion]:
         """The tagged unions, in outer objects or ``results``, whose index belongs to this transform."""
-        (walk := Replacing(lambda array: array)).run(self.touched.values(), [*self.exposed.values(), list(results)])
+        (walk := HandleReplacer(lambda array: array)).run(
+            self.touched.values(), [*self.exposed.values(), list(results)]
+        )
         return [union for union in walk.unions if self.trace.owns(union.index)]
 
     def close(self, went_well: bool) -> None:
@@ -138,8 +140,8 @@ class Ledger:
     def _has_lost_an_array(self) -> bool:
         """Whether a write to an alias has poisoned one of the caller's arrays."""
         found, transaction = filter(None, map(local.now.promotions.get, self.promoted)), local.transaction
-        untold = [own for own in found if type(own.storage.value) is PoisonTracer]
-        return any(transaction and transaction.is_shared(own.owner) for own in untold)
+        poisoned = [own for own in found if type(own.storage.value) is PoisonTracer]
+        return any(transaction and transaction.is_shared(own.owner) for own in poisoned)
 
     def _lower(self) -> None:
         """After a derivative, replace its tracers in outer objects by their primal values."""

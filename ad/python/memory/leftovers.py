@@ -32,7 +32,7 @@ from flatgrad.ad.python.memory.views import is_subclass, plain_view
 _SINGLE = (Variable, Entry, Attribute)
 
 
-class Replacing:
+class HandleReplacer:
     """A walk that substitutes ``replace(handle)`` for each handle that it reaches."""
 
     def __init__(self, replace: Callable[[TracedArray], object]) -> None:
@@ -132,5 +132,5 @@ class Replacing:
 
 def handles_in(slots: Iterable[tuple[Location, object]], things: Iterable[object] = ()) -> Iterator[TracedArray]:
     found: list[TracedArray] = []
-    Replacing(lambda array: found.append(array) or array).run(slots, things)  # type: ignore[func-returns-value]
+    HandleReplacer(lambda array: found.append(array) or array).run(slots, things)  # type: ignore[func-returns-value]
     return iter(found)

@@ -22,7 +22,15 @@ from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, least, with_fact
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather, scatter, update
-from flatgrad.ad.python.memory.abstract import AbstractType, Composite, Given, Leaf, Listed, holds_rows, known_items
+from flatgrad.ad.python.memory.abstract import (
+    AbstractType,
+    BuildInputs,
+    Composite,
+    Leaf,
+    ListType,
+    holds_rows,
+    known_items,
+)
 from flatgrad.ad.python.memory.aliases import adopt
 from flatgrad.ad.python.memory.joining import general, is_uniform, join
 from flatgrad.ad.python.memory.regions import forbid, is_outside, will_write
@@ -34,13 +42,13 @@ G = TypeVar("G", bound=Growing)
 
 
 @dataclasses.dataclass(frozen=True)
-class Full:
+class CapacityExceeded:
     """The error of a list that outgrows its buffers."""
 
     line: str
     capacity: int
 
-    def __call__(self, member: object) -> TraceError:
+    def __call__(self, batch_index: object) -> TraceError:
         return TraceError(
             f"{self.line} appends more than {self.capacity} items to a list, in a loop whose length is not known "
             "ahead. Give the loop a bound, as in 'for _ in range(n)' with a break"
@@ -80,14 +88,14 @@ def stacked(items: Sequence[object]) -> Rows | None:
         for item in items if int in aval.types and len(aval.types) > 1 else ():
             aval.taken(item)  # raises for an integer that a float cannot hold exactly
         return Rows(aval, [np.array(items, aval.type.dtype)], count, count, count, count, tuple(items), guard)
-    taken = Listed(aval, count, (), count, count).taken(list(items))
+    taken = ListType(aval, count, (), count, count).taken(list(items))
     taken.objects.pop()
     adopt([guard], taken.sources[0])
     return Rows(aval, taken.values[:-1], count, count, count, count, tuple(items), guard)
 
 
 def _item(rows: Rows, values: Values) -> object:
-    item = rows.item.build(given := Given(values))
+    item = rows.item.build(given := BuildInputs(values))
     adopt([storage() for storage in given.storages], [rows.guard])
     return item
 
@@ -164,7 +172,7 @@ def with_capacity(rows: Rows, limit: int | None = None) -> Rows:
         buffers, start = list(map(longer, rows.in_order(rows.capacity))), None if rows.start is None else 0
         return with_capacity(dataclasses.replace(rows, buffers=buffers, capacity=capacity, start=start), limit)
     if is_traced(rows.count):
-        require(rows.count < rows.capacity, Guard(Full(user_line(), rows.capacity)))
+        require(rows.count < rows.capacity, Guard(CapacityExceeded(user_line(), rows.capacity)))
     return rows
 
 
@@ -255,5 +263,5 @@ def length(items: Sequence[object]) -> Any:
     return list.__len__(items) if isinstance(items, list) else len(items)
 
 
-def row_bytes(aval: Listed) -> int:
+def row_bytes(aval: ListType) -> int:
     return max(1, sum(value.size * value.dtype.itemsize for value in aval.item.taken(ANYTHING).values))

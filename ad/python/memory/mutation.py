@@ -17,7 +17,7 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.promotion import is_traced_array
-from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside, will_write
+from flatgrad.ad.python.memory.regions import forbid, forbid_irreversible, is_outside, will_write
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import Entry, locations
 from flatgrad.ad.python.memory.transaction import is_contended
@@ -46,7 +46,7 @@ def is_traced_data(x: object) -> bool:
     return kind is RunTimeArray or (getattr(kind, "_wraps_arrays", False) and is_traced_data(x.data))  # type: ignore
 
 
-def _has_barrier(thing: object) -> bool:
+def _has_write_barrier(thing: object) -> bool:
     """Whether all the object's mutable state is in handles, whose write barrier sees every change."""
     leaves = tree.leaves(thing) if getattr(type(thing), "_wraps_arrays", False) else [thing]
     return type(thing) is RunTimeArray or all(type(leaf) is TracedArray for leaf in leaves)
@@ -58,7 +58,7 @@ def _has_hidden_state(thing: object) -> bool:
     )
 
 
-def _is_no_state(x: object) -> bool:
+def _ends_state_walk(x: object) -> bool:
     """Where the walk over an object's state stops. A traceback would lead to the variables of every frame in it."""
     return heap.is_code(x) or type(x) is TracebackType
 
@@ -71,31 +71,31 @@ def will_change(thing: object, does: str) -> None:
     now, transaction = local.now, local.transaction
     ledger.expose([thing])
     if transaction and is_any_plain(thing) and is_older(owner_of(thing), transaction.level) and _RESHAPES.search(does):
-        forbid_for_good(does)
+        forbid_irreversible(does)
     if local.reads and type(thing) is set:  # a set caches its members' hashes, so the members are not read
         local.reads.open(thing)
     elif local.reads:
         local.reads.look([thing], opens=True)
-    if not (now.has_stand_ins or transaction) or _has_barrier(thing):
+    if not (now.has_stand_ins or transaction) or _has_write_barrier(thing):
         return
-    for x in [thing] if isinstance(thing, _CONTAINERS) else heap.reach([thing], _is_no_state):
+    for x in [thing] if isinstance(thing, _CONTAINERS) else heap.reach([thing], _ends_state_walk):
         if isinstance(x, Iterator):
             will_advance(x)
         for slot in () if heap.is_code(x) else locations(x):
             if is_outside(x):
                 forbid(does)
             if transaction and not transaction.is_saved(slot) and is_contended(x):
-                forbid_for_good(f"{does}, which another thread can reach")
+                forbid_irreversible(f"{does}, which another thread can reach")
             will_write(slot)
         if is_any_plain(x) and (found := now.promotions.get(id(x))):
             found.storage.poison_aliases()
     if transaction and _has_hidden_state(thing) and transaction.is_shared(thing):
-        forbid_for_good(does)  # part of its state cannot be saved
+        forbid_irreversible(does)  # part of its state cannot be saved
     if is_outside(thing):
         forbid(does)
     is_hidden = not (is_any_plain(thing) or type(thing).__dictoffset__ or any(locations(thing)))  # its state is in C
     if transaction and is_hidden and transaction.is_shared(thing):
-        forbid_for_good(does)
+        forbid_irreversible(does)
 
 
 def will_advance(iterator: object) -> None:
@@ -107,7 +107,7 @@ def will_advance(iterator: object) -> None:
     if transaction := local.transaction:
         is_file = isinstance(iterator, io.IOBase) and is_older(iterator, transaction.level)
         if is_file or transaction.is_shared(iterator) or (local.reads and local.reads.source_of(iterator)):
-            forbid_for_good("uses an iterator or a file that was made outside the function")
+            forbid_irreversible("uses an iterator or a file that was made outside the function")
 
 
 def store_entry(owner: dict[K, T], key: K, value: T) -> None:
@@ -127,7 +127,7 @@ def _gives_numbers(key: object) -> bool:
 
 def whole(owner: T) -> T:
     """Check that a dict's keys may be listed or counted, and return it."""
-    if (found := local.now.moving_keys.get(id(owner))) and any(
+    if (found := local.now.differentiated_keys.get(id(owner))) and any(
         found[1].get(own) and _gives_numbers(own) for own in dict.keys(found[0])
     ):
         raise refuse("goes through an outer dict with differentiated numbers as keys, which have no derivatives there")

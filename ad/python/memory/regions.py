@@ -130,7 +130,7 @@ def forbid(what: str) -> None:
         raise EffectBailout(f"{user_line()} {what}")
 
 
-def forbid_for_good(what: str) -> None:
+def forbid_irreversible(what: str) -> None:
     """Bail out before an effect that can be neither undone nor repeated, if the function may have to run again."""
     if local.transaction:
         local.transaction.require_unsealed()

@@ -47,7 +47,7 @@ class Session:
         self.has_stale_memory = False  # whether a promoted array has been filled with the marked NaN
         self.unordered: dict[int, object] = {}  # the dicts whose keys, or their order, depend on traced conditions
         # Dicts, with the differentiated values behind each key.
-        self.moving_keys: dict[int, tuple[Any, dict[object, Any]]] = {}
+        self.differentiated_keys: dict[int, tuple[Any, dict[object, Any]]] = {}
         # Hashlib objects, with the differentiated values fed to each.
         self.hashers: dict[int, tuple[object, list[Any]]] = {}
         self.copies: dict[int, object] = {}  # the immutable objects that a join has built as copies

@@ -76,9 +76,11 @@ def open_stream(generator: Generator, given: Value | None = None) -> Stream:
     """Give a generator a stream. ``given`` is the graph input that holds its state, if it is an outer generator."""
     start, now = words_of(generator), local.now
     words = TracedArray(start if given is None else given)
-    born = [trace for trace in state.traces if not is_older(generator, trace.level) or trace.owns(words.value)]
-    words.storage.stage = next((trace for trace in reversed(born) if isinstance(trace, Stage)), None)
-    words.storage.level = born[-1].level if born else 0
+    enclosing_traces = [
+        trace for trace in state.traces if not is_older(generator, trace.level) or trace.owns(words.value)
+    ]
+    words.storage.stage = next((trace for trace in reversed(enclosing_traces) if isinstance(trace, Stage)), None)
+    words.storage.level = enclosing_traces[-1].level if enclosing_traces else 0
     stream = now.streams[id(bits_of(generator))] = Stream(generator, words, start, given is not None)
     now.has_stand_ins = True
     return stream

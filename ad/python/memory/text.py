@@ -16,10 +16,10 @@ from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import host_effect
-from flatgrad.ad.python.memory.abstract import AbstractType, Same, rebuilt
+from flatgrad.ad.python.memory.abstract import AbstractType, ConstantType, rebuilt
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.instances import take_apart
-from flatgrad.ad.python.memory.joining import opened
+from flatgrad.ad.python.memory.joining import structural_type
 from flatgrad.ad.python.memory.mutation import is_traced_data, whole
 from flatgrad.ad.python.memory.promotion import is_awake, is_unknown_array, read
 from flatgrad.ad.python.memory.session import local
@@ -60,17 +60,17 @@ def _aval(x: object) -> AbstractType:
         raise refuse("makes text of a deque while it is compiled; convert it with list")
     is_container = tree.kind_of(type(x)) is not None
     is_data = is_container or is_plain(x) or isinstance(x, np.ndarray | TracedArray | StandIn | RunTimeArray)
-    return (opened(x, _aval) if is_data else None) or Same(x)
+    return (structural_type(x, _aval) if is_data else None) or ConstantType(x)
 
 
-class Later(NamedTuple):
+class DeferredCall(NamedTuple):
     """A deferred call. Its arguments are flattened now, and rebuilt from concrete values when it runs."""
 
     function: Callable[..., object]
     aval: AbstractType
 
     @classmethod
-    def of(cls, function: Callable[..., object], *args: object, **kwargs: object) -> tuple["Later", Values]:
+    def of(cls, function: Callable[..., object], *args: object, **kwargs: object) -> tuple["DeferredCall", Values]:
         aval = _aval((args, kwargs))
         return cls(function, aval), aval.taken((args, kwargs)).values
 
@@ -93,7 +93,7 @@ def _plain(x: object) -> Any:
 class Text(StandIn):
     """A string whose characters are not known yet. It can be printed, logged, raised and joined to others."""
 
-    def __init__(self, later: Later, values: Sequence[Value]) -> None:
+    def __init__(self, later: DeferredCall, values: Sequence[Value]) -> None:
         self.later, self.parts = later, [TracedArray(value) for value in values]
 
     def complaint(self) -> str:
@@ -103,7 +103,7 @@ class Text(StandIn):
         return "<text made of traced values>"
 
 
-def _put_together(later: Later, parts: Sequence[object]) -> Text | str:
+def _put_together(later: DeferredCall, parts: Sequence[object]) -> Text | str:
     return Text(later, [to_value(part) for part in parts]) if any(map(is_unknown_array, parts)) else later(*parts)
 
 
@@ -117,11 +117,11 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
     if local.reads:
         local.reads.look([args, kwargs], opens=True)
     if holds_unknown((args, kwargs)):
-        return Text(*Later.of(function, *args, **kwargs))
+        return Text(*DeferredCall.of(function, *args, **kwargs))
     if any(map(_is_unknown, heap.reach([args, kwargs], lambda x: heap.is_code(x) or not _is_shown(x)))):
         raise refuse("makes text of an object that holds traced values; show its attributes one by one")
     if any(is_subclass(x) and reaches_traced([x]) for x in tree.leaves(args)):
-        later, values = Later.of(function, *args, **kwargs)
+        later, values = DeferredCall.of(function, *args, **kwargs)
         found = later(*map(concrete, values))
         state.shown.update(dict.fromkeys(NUMERALS.findall(found), np.concatenate([x.ravel() for x in values])))
         return found
@@ -166,7 +166,7 @@ def formatted(*parts: str | Text) -> Text | str:
 
 def when_run(function: Callable[..., object], *args: object, **kwargs: object) -> None:
     """Defer a call, so that it is made each time the compiled code reaches this point."""
-    later, values = Later.of(function, *args, **kwargs)
+    later, values = DeferredCall.of(function, *args, **kwargs)
 
     def call(*arrays: np.ndarray) -> list[Value]:
         later(*arrays)

@@ -14,11 +14,11 @@ from flatgrad.ad.core.libraries import Author, author, is_library, is_of_a_packa
 from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.effects import Effects, World
-from flatgrad.ad.python.memory import ledger, lists, outside, streams
+from flatgrad.ad.python.memory import external_calls, ledger, lists, streams
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.mutation import whole, will_advance, will_change
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array
-from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside
+from flatgrad.ad.python.memory.regions import forbid, forbid_irreversible, is_outside
 from flatgrad.ad.python.memory.session import allocated_within, is_older, local
 from flatgrad.ad.python.memory.slots import GENERATORS, Location, inherits, locations
 from flatgrad.ad.python.memory.stale import HiddenArrayError
@@ -115,7 +115,7 @@ def _admit(x: Any, name: str) -> None:
     elif heap.is_opaque(x):
         if any(own.is_awake and (key in now.escaped or is_older(own.owner, 1)) for key, own in now.promotions.items()):
             raise _hidden(name)
-    elif (now.unordered or now.moving_keys) and not heap.is_code(x) and not heap.is_leaf(x):
+    elif (now.unordered or now.differentiated_keys) and not heap.is_code(x) and not heap.is_leaf(x):
         whole(vars(x) if type(x).__dictoffset__ else None)
         whole(x)
 
@@ -148,7 +148,7 @@ def require_hashable(key: object) -> None:
 
 def _declare(effects: Effects, name: str) -> None:
     if effects.world is World.WRITES:
-        forbid_for_good(f"calls {name}")
+        forbid_irreversible(f"calls {name}")
     if effects.world is World.READS:
         forbid(f"calls {name}")
     for target in effects.writes:
@@ -159,7 +159,7 @@ def _leads_to_c(x: Any) -> bool:
     return heap.is_c_function(x) or (is_users(x) and not _ADDRESSES.isdisjoint(heap.names(x.__code__)))
 
 
-def require_fit(function: object, reached: Sequence[Any], name: str) -> None:
+def require_accepts_traced(function: object, reached: Sequence[Any], name: str) -> None:
     """Refuse to pass traced values to code that would treat them as generic objects, and be silently wrong."""
     if any(map(is_traced, reached)):
         if any(map(_leads_to_c, reached)):
@@ -258,7 +258,7 @@ def unhooked(
     else:
         _declare(effects, name)
     if transaction and (effects is None or effects.world is World.READS):
-        found = outside.call(function, args, kwargs, effects, original)
+        found = external_calls.call(function, args, kwargs, effects, original)
         if found is not NotImplemented:
             return found
     if effects is not None and not effects.looks_inside:
@@ -274,15 +274,15 @@ def unhooked(
         local.reads.watch_global_generators()
     for x in reached:
         if isinstance(x, Iterator) or (
-            effects is None and isinstance(x, LOCKS) and x is not _owner(original) and not is_alone()
+            effects is None and isinstance(x, LOCKS) and x is not _owner(original) and not is_single_threaded()
         ):
             will_advance(x)
         elif isinstance(x, GENERATORS) and is_outside(x):
             forbid(f"passes a generator of random numbers to {name}")
         elif transaction and is_users(x):
-            outside.require_no_world(x)
+            external_calls.require_no_external_effects(x)
     if effects is None or (original is operator.getitem and function is original):
-        require_fit(original, reached, name)
+        require_accepts_traced(original, reached, name)
     if effects is None:
         now.escaped.update(id(x) for x in reached if is_any_plain(x))
     is_open = effects is None or any(is_users(x) or type(x) is collections.defaultdict for x in reached)
@@ -302,7 +302,7 @@ def unhooked(
     return allocated_within(result)
 
 
-def is_alone() -> bool:
+def is_single_threaded() -> bool:
     """Whether this is the only thread, so that compiled code may omit locks. If so, a guard checks it on every call."""
     if is_so := local.reads is not None and threading.active_count() == 1:
         local.reads.require(f"{local.reads.script.constant(threading.active_count)}() == 1")

@@ -5,7 +5,7 @@ NumPy does in C is reimplemented here: it computes on the base view, and calls t
 """
 
 from flatgrad.ad.python.subclasses.functions import as_floats, function_call, on_numbers
-from flatgrad.ad.python.subclasses.instances import has_traced, holds_traced, meet, view, viewed_as
+from flatgrad.ad.python.subclasses.instances import has_traced, holds_traced, needs_tracing, view, viewed_as
 from flatgrad.ad.python.subclasses.methods import attribute, method, set_shape
 from flatgrad.ad.python.subclasses.ufuncs import operate
 
@@ -15,8 +15,8 @@ __all__ = [
     "function_call",
     "has_traced",
     "holds_traced",
-    "meet",
     "method",
+    "needs_tracing",
     "on_numbers",
     "operate",
     "set_shape",

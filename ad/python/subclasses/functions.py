@@ -39,7 +39,7 @@ __repr__ __str__ __reduce__ __reduce_ex__ __getstate__ __setstate__ __setattr__ 
 __class__ __init_subclass__ __subclasshook__ __class_getitem__ __len__ shape dtype"""
 
 
-class _TakesPart(BaseException):
+class _OverrideUsed(BaseException):
     """NumPy has used something that the class overrides."""
 
 
@@ -59,30 +59,30 @@ class _Spy(np.ndarray):
             and self.origin is not None
             and (hasattr(self.cls, name) or name in attributes_of(self.origin))
         ):
-            raise _TakesPart
+            raise _OverrideUsed
         raise AttributeError(name)
 
     __class__ = property(lambda self: self.cls)
 
     def own_wrap(self, array: Any, *options: Any) -> "_Spy":
         if (options and options[0] is not None) or self.origin is None or isinstance(array, _Spy):
-            raise _TakesPart
+            raise _OverrideUsed
         made = np.asarray(array).view(type(self))
         made.origin, made.wrap = self.origin, options
         self.calls.append(made)
         return made
 
 
-def _take_part(spy: _Spy, /, *_: object, **__: object) -> NoReturn:
+def _use_override(spy: _Spy, /, *_: object, **__: object) -> NoReturn:
     spy.calls.append(np.zeros(()).view(_Spy))  # NumPy's C may swallow the error
-    raise _TakesPart
+    raise _OverrideUsed
 
 
 @functools.lru_cache(256)
 def _spy_class(cls: Any) -> Any:
     names = {name for base in cls.__mro__ if base not in np.ndarray.__mro__ for name in vars(base)}
     own = names.intersection(dir(np.ndarray)).difference(_HARMLESS.split())
-    members: dict[str, Any] = {name: _take_part if name[:2] == "__" else property(_take_part) for name in own}
+    members: dict[str, Any] = {name: _use_override if name[:2] == "__" else property(_use_override) for name in own}
     members |= {"__array_wrap__": _Spy.own_wrap} if "__array_wrap__" in names else {}
     priority = property(lambda spy: 0.0 if spy.origin is None else spy.origin.__array_priority__)
     return type(cls.__name__, (_Spy,), {**members, "cls": cls, "__array_priority__": priority})
@@ -120,7 +120,7 @@ class _SpiedCall(NamedTuple):
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             try:
                 result = function(*samples, **options)
-            except (_TakesPart, Exception):
+            except (_OverrideUsed, Exception):
                 return None
         results = parts_of([list(result) if isinstance(result, tuple) else result])
         is_wrapped_last = all(any(made is x for x in results) for made in calls)
@@ -151,8 +151,8 @@ def on_numbers(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) 
         or any(map(_is_callback, parts_of([*args, *kwargs.values()])))
     ):
         return NotImplemented
-    rehearsal = _SpiedCall.of(getattr(function, "_implementation", function), args, kwargs)
-    return rehearsal.in_class(on_views(function, args, kwargs), rehearsal.result) if rehearsal else NotImplemented
+    probe = _SpiedCall.of(getattr(function, "_implementation", function), args, kwargs)
+    return probe.in_class(on_views(function, args, kwargs), probe.result) if probe else NotImplemented
 
 
 def as_floats(items: Any) -> Any:

@@ -41,7 +41,7 @@ def has_traced(things: Iterable[object]) -> bool:
     return any(type(x) is TracedArray or holds_traced(x) for x in parts_of(things))
 
 
-def meet(*things: object) -> bool:
+def needs_tracing(*things: object) -> bool:
     """Whether the operands include a subclass whose methods must run with hooks.
 
     They must if an operand is traced. A user's class must also if it could meet a stand-in, or have an untracked

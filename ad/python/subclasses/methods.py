@@ -7,7 +7,7 @@ import numpy as np
 from flatgrad.ad.core import refuse
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.memory.exposure import key
-from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside
+from flatgrad.ad.python.memory.regions import forbid, forbid_irreversible, is_outside
 from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.views import plain_view
 from flatgrad.ad.python.methods import is_staged, resolved
@@ -44,7 +44,7 @@ def _set_layout(array: np.ndarray, change: Function) -> None:
     if is_outside(array):
         forbid("changes the shape or the flags of an array in place")
     if local.transaction and local.transaction.is_shared(array):
-        forbid_for_good("changes the shape or the flags of an outer array")
+        forbid_irreversible("changes the shape or the flags of an outer array")
     change()
 
 

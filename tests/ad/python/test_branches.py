@@ -139,7 +139,7 @@ def test_raise_and_assert_act_when_the_code_runs(transform):
         f(-1.0)
 
 
-def test_a_raise_names_its_line_and_its_member():
+def test_a_raise_names_its_line_and_its_batch_element():
     with pytest.raises(OutOfRangeError, match=r"raised at test_branches.py:\d+ \(batch element 1") as caught:
         fg.jit(fg.vmap(raises))(np.array([0.5, 3.0]))
     assert caught.value.value == 3

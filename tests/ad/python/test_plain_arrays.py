@@ -164,16 +164,16 @@ class Model:
 @pytest.mark.parametrize("transform", [fg.value_and_grad, lambda f: fg.jit(fg.value_and_grad(f))])
 @pytest.mark.parametrize("name", ["fills", "resets", "steps", "accumulates"])
 def test_an_array_that_outlives_the_transform(transform, name):
-    model, twin = Model(), Model()
+    model, reference = Model(), Model()
     both = transform(getattr(model, name))
     for _ in range(3):
         slope = [
-            (getattr(copy.deepcopy(twin), name)(X + h) - getattr(copy.deepcopy(twin), name)(X - h)) / 2e-6
+            (getattr(copy.deepcopy(reference), name)(X + h) - getattr(copy.deepcopy(reference), name)(X - h)) / 2e-6
             for h in 1e-6 * np.eye(4)
         ]
         value, gradient = both(X)
         np.testing.assert_allclose(gradient, slope, rtol=1e-6, atol=1e-7)
-        assert_same((value, vars(model)), (getattr(twin, name)(X), vars(twin)))
+        assert_same((value, vars(model)), (getattr(reference, name)(X), vars(reference)))
 
 
 def test_a_buffer_that_an_inner_transform_fills():

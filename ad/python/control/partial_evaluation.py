@@ -23,7 +23,7 @@ from flatgrad.ad.core.types import Flags, Value
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import counter, loop
 from flatgrad.ad.primitives.effects import Guard, check
-from flatgrad.ad.python.memory.lists import Full
+from flatgrad.ad.python.memory.lists import CapacityExceeded
 
 _INTERPRETED = 10_000  # the most operations to interpret; for more, compiling is faster
 
@@ -54,7 +54,7 @@ def _with_known_checks(graph: Graph, unknown: Flags) -> Graph:
 
 def _is_about_capacity(node: Node) -> bool:
     error = node.params["error"]
-    return isinstance(error.error if isinstance(error, Guard) else error, Full)
+    return isinstance(error.error if isinstance(error, Guard) else error, CapacityExceeded)
 
 
 def evaluate(whole: Closure, unknown: Flags, wanted: Flags, limit: int) -> Sequence[Value | None]:

@@ -21,7 +21,7 @@ import numpy as np
 from flatgrad.ad.core import heap
 from flatgrad.ad.core.libraries import Author, author, is_installed, is_library
 from flatgrad.ad.python.effects import Effects, World, effects_of
-from flatgrad.ad.python.memory.regions import forbid_for_good
+from flatgrad.ad.python.memory.regions import forbid_irreversible
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import GENERATORS, Variable, locations
 
@@ -43,11 +43,11 @@ def call(
     if effects is None:
         home = str(getattr(original, "__module__", None) or type(owner).__module__)
         if heap.is_c_function(original):
-            forbid_for_good("calls a function in C")
+            forbid_irreversible("calls a function in C")
         if _is_callers(owner):
             is_hidden = heap.is_opaque(owner) or (is_library(type(owner).__module__) and not any(locations(owner)))
             if is_hidden and local.transaction.is_shared(owner):
-                forbid_for_good(f"calls {name}, whose effects are not known")
+                forbid_irreversible(f"calls {name}, whose effects are not known")
             return NotImplemented
         if type(original) is FunctionType:
             home = str(original.__globals__.get("__name__"))
@@ -61,7 +61,7 @@ def call(
         ):
             return NotImplemented
         if author(home) is Author.STANDARD:
-            forbid_for_good(f"calls {name}, whose effects are not known")
+            forbid_irreversible(f"calls {name}, whose effects are not known")
         if not heap.ATOMS.issuperset(map(type, [*args, *kwargs.values()])):
             return NotImplemented
     if local.reads is None:
@@ -89,7 +89,7 @@ def _loads(code: CodeType, scope: Mapping[str, object]) -> Iterator[tuple[object
         yield from _loads(inner, scope) if isinstance(inner, CodeType) else ()
 
 
-def require_no_world(function: FunctionType) -> None:
+def require_no_external_effects(function: FunctionType) -> None:
     """Bail out if a user's function that is about to run unhooked names a function with external effects.
 
     Installed packages are exempt, since a walk from their objects reaches much code that never runs.
@@ -104,4 +104,4 @@ def require_no_world(function: FunctionType) -> None:
             effects = effects_of(x, (), {}) if x is not warnings.warn else None
         takes_seed = (isinstance(x, type) and issubclass(x, GENERATORS)) or x is np.random.default_rng
         if effects and effects.world is not World.NONE and (is_bare or not takes_seed):
-            forbid_for_good(f"calls {function.__qualname__}, which runs without hooks and may call {name}")
+            forbid_irreversible(f"calls {function.__qualname__}, which runs without hooks and may call {name}")
