@@ -41,7 +41,8 @@ def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) ->
             return _of_numbers(wrapper, hooked, args, kwargs)
         except OuterEffect:  # with side effects, it matters which calls hit the cache
             forbid_irreversible(
-                f"passes a traced value to {name_of(wrapper)}, whose cache keeps an effect or an object"
+                f"passes a traced value to {name_of(wrapper)}, which is cached, and has a side effect or returns "
+                "an object"
             )
             args, kwargs = tuple(map(_as_key, args)), {name: _as_key(x) for name, x in kwargs.items()}
     now, index = local.now, (args, *kwargs.items())
@@ -53,7 +54,7 @@ def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) ->
                 wrapper.cache_clear()  # the function found a traced value in its package's globals
             return result
         if local.reads and local.reads.inputs and wrapper.cache_info().currsize:
-            raise refuse(f"calls {name_of(wrapper)}, whose cache may hold what it made of earlier values")
+            raise refuse(f"calls {name_of(wrapper)}, whose cache may hold results computed from earlier values")
     if id(wrapper) not in now.memos:
         now.memos[id(wrapper)] = wrapper, (made := dict[object, object]())
         now.epochs[id(made)] = now.epochs.get(id(wrapper), 1)

@@ -92,7 +92,7 @@ class Drawing:
         """Make one draw on the generator's stream."""
         stream = stream_of(self.generator) or streams.open_stream(self.generator)
         if type(stream.generator) is not type(self.generator):
-            raise refuse("draws from generators of two kinds that share their bits")
+            raise refuse("draws from generators of two kinds that share a bit generator")
         after, sample = draws.draw(stream.words.value, *parameters, sampler=sampler)
         stream.words.write(None, after)
         streams.find(self.generator)
@@ -209,7 +209,7 @@ class Drawing:
         else:
             chances, tolerance = asarray(p), np.sqrt(np.finfo(np.result_type(asarray(p).dtype, np.float32)).eps)
             totals = np.cumsum(_real(chances))
-            _holds(np.all(chances >= 0) & (abs(totals[-1] - 1) <= tolerance), "p is no set of probabilities")
+            _holds(np.all(chances >= 0) & (abs(totals[-1] - 1) <= tolerance), "p must be non-negative and sum to 1")
             _holds(np.equal(count, len(totals)) & (chances.ndim == 1), "a and p must have the same size")
             at = np.searchsorted(totals / totals[-1], self.random(size), "right")
         if options is None:

@@ -59,7 +59,7 @@ for _name in _LEVELS:
 @replaces(warnings.warn)
 def _warn(message: str | Warning, category: type[Warning] | None = None, stacklevel: int = 1, **options: Any) -> None:
     if is_filtered := warnings.filters is not local.now.filters:
-        forbid("warns under filters of its own")
+        forbid("issues a warning after changing the warning filters")
     if (state.stage is None or is_filtered) and not holds_unknown(message):
         _now(warnings.warn, message, category, stacklevel + 3, **options)
         return

@@ -159,7 +159,7 @@ def zipped(*given: object, strict: bool = False) -> IterationSpace:
 
     obstacle = _obstacle(parts)
     if strict and not obstacle and len({fact_of(n)[2:4] for part in parts if (n := part.length()) is not None}) > 1:
-        obstacle = "zips, strictly, what may differ in length"
+        obstacle = "uses zip(strict=True) on iterables that may differ in length"
     is_finite = all(part.is_finite or not part.obstacle for part in parts) and any(part.is_finite for part in parts)
     native, sources = lambda: zip(*parts, strict=strict), tuple(x for part in parts for x in part.sources)
     return IterationSpace(length, lambda k: tuple(part.at(k) for part in parts), native, obstacle, is_finite, sources)

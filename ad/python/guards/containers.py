@@ -103,7 +103,7 @@ class Containers(Arrays):
     def _require_alone(self, thing: object) -> None:
         if is_contended(thing):
             raise refuse(
-                f"goes through a {type(thing).__name__} that keeps changing, and that another thread can reach"
+                f"reads all of a {type(thing).__name__} that keeps changing, and that another thread can reach"
             )
 
     def open(self, thing: Any) -> None:

@@ -153,7 +153,7 @@ class Reads(DeepReads):
             if local.now.regions and slot.overrides():
                 self.lookup_in(type(slot.owner).__mro__, slot.name)
                 if not all(region.can_unroll for region in local.now.regions):
-                    forbid(f"may give an outer object its own {slot.name}, in place of its class's")
+                    forbid(f"overrides the class attribute {slot.name} on one of the caller's objects")
             if local.now.regions or slot.key in self.slots:
                 self._place(slot, self.read(slot))
             self.slots.setdefault(slot.key, OuterSlot(slot, slot.get(), None)).is_written = True
@@ -215,7 +215,7 @@ class Reads(DeepReads):
     def stream(self, generator: Generator) -> streams.Stream:
         """Open a stream for an outer generator, whose state becomes a graph input."""
         if not is_older(generator, self.stage.level):
-            forbid_irreversible("makes a generator of bits that come from outside the function")
+            forbid_irreversible("wraps a bit generator that was made outside the function")
         self.older.setdefault(id(generator), generator)
         source, constant = self.source_of(generator), self.script.constant
         assert source is not None

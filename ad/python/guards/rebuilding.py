@@ -56,7 +56,7 @@ def _require_other(x: Any, alias: Storage, original: Any) -> None:
 
     That holds after any iteration of a typical time-stepping loop.
     """
-    message = "keeps what may be an outer object, depending on a compiled loop"
+    message = "stores what may be one of the caller's objects, depending on a compiled loop"
     is_whole = type(x) is TracedArray and not x.steps and is_plain(original) and alias.value.shape == x.shape
     if not is_whole or type(alias.value) is PoisonTracer:
         raise refuse(message)
@@ -219,7 +219,7 @@ class Rebuilding:
             else:
                 text, like = self._call(step.get, text), step.get(like)
             if self.reads.is_nested or isinstance(like, Tracer):
-                raise refuse("keeps a view of an outer array, which compiled code cannot make here")
+                raise refuse("stores or returns a view of the caller's array that compiled code cannot recreate")
         return text
 
     def _require_identity(self, x: Any) -> None:
@@ -236,7 +236,9 @@ class Rebuilding:
                 is_outer = id(alias) in self._inputs or id(plain.get(alias)) in self.reads.held
                 is_outer |= self.is_storing and id(alias) in self._stored_memory
             if is_outer and not any(self.reads.stage.lossy_lines.values()):  # type: ignore[attr-defined]
-                raise refuse("keeps what may be an outer object, depending on a traced condition")
+                raise refuse(
+                    "stores or returns what may be one of the caller's objects, depending on a traced condition"
+                )
             if is_outer and self.is_storing and (original := self._surviving_original(alias, plain)) is not None:
                 _require_other(x, alias, original)
             else:
@@ -261,7 +263,7 @@ class Rebuilding:
             return self._call(instances.put_together, constant(kind), constant(names), as_tuple(texts))
         if kind is RunTimeArray:
             if self.is_storing and (self._home(known_storage(x)) or id(known_storage(x)) in self._shared):
-                raise refuse("keeps a view whose length is traced")
+                raise refuse("stores a view whose length is traced")
             if self.reads.is_nested or not all(map(has_bound, x.moving)):
                 return self.text_of(x.specialised("returns"))
             lengths = [self._output(as_value(n), True) for n in x.lengths]
@@ -319,11 +321,11 @@ class Rebuilding:
     def _of_library(self, x: Any) -> str:
         """An expression for an object that cannot be flattened. If it has state, each call gets a copy."""
         if isinstance(x, GENERATORS) and streams.find(x):
-            raise refuse("keeps a generator that it has made, and whose draws are compiled")
+            raise refuse("stores or returns a random generator that it created, and whose draws are compiled")
         if heap.is_code(x) or heap.is_leaf(x) or isinstance(x, ModuleType):
             return self.script.constant(x)
         if reaches_traced([x]):
-            raise refuse(f"keeps or returns a {type(x).__name__} that holds traced values")
+            raise refuse(f"stores or returns a {type(x).__name__} that holds traced values")
         # Only its labels can be shared with older objects.
         if labelled.has_labels(x) and not is_older(x, self.reads.stage.level):
             self.reads.look([x], opens=True)
@@ -336,7 +338,7 @@ class Rebuilding:
         try:
             return self._call(copy.deepcopy, self.script.constant(copy.deepcopy(x)))
         except Exception:  # such as a generator or a lock
-            raise refuse(f"keeps or returns a {type(x).__name__}, which cannot be made again on each call") from None
+            raise refuse(f"stores or returns a {type(x).__name__}, which cannot be recreated on each call") from None
 
 
 def memory_of(array: Any) -> object:

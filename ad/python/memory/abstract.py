@@ -86,7 +86,7 @@ class BuildInputs:
 
 def _type_mismatch() -> TraceError:
     """The error for a value that no longer fits its abstract type, which was inferred under another path's writes."""
-    return refuse("changes an object on one path, and puts another in its place on another")
+    return refuse("mutates an object on one path of a traced branch, and replaces it on the other")
 
 
 class AbstractType:

@@ -23,7 +23,7 @@ from flatgrad.ad.python.memory.views import is_any_plain, owner_of
 
 Link = tuple[int, int | Storage]  # a result's position, and what it may alias: another position, or outer storage
 
-LOST = "changes what may be the caller's array, depending on a traced condition"
+LOST = "writes to an array that may or may not be the caller's, depending on a traced condition"
 
 
 class Token(Storage):
@@ -40,7 +40,7 @@ class Token(Storage):
     def poison(self, reason: str) -> None:
         owner = self.container
         if (local.reads and local.reads.source_of(owner)) or (local.transaction and local.transaction.is_shared(owner)):
-            raise refuse(f"changes what may be the caller's {type(owner).__name__}, depending on a traced condition")
+            raise refuse(f"changes a {type(owner).__name__} that may be the caller's, depending on a traced condition")
         slots: list[Location] = [Items(owner)]
         if not isinstance(owner, list):
             slots = (

@@ -265,7 +265,7 @@ def join(a: AbstractType, b: AbstractType) -> AbstractType:
     if poison := [aval for aval in avals if type(aval) is PoisonType]:
         return poison[0]
     if len(avals) > _MOST_OPTIONS:
-        return PoisonType("uses a value that takes too many types or shapes, depending on traced conditions")
+        return PoisonType("uses a value that has too many possible types or shapes, depending on traced conditions")
     is_union = any(
         type(aval) is TaggedUnionType or type(getattr(aval, "value", None)) is TaggedUnion for aval in (a, b)
     )

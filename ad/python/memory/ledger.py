@@ -76,9 +76,9 @@ class Ledger:
         if any(is_older(x, 1) or any(x is own for own in kept) for x in local.now.defaulted.values()):
             raise refuse(DEFAULTED)
         if RunTimeArray in map(type, kept):
-            raise refuse("keeps an array whose length is traced")
+            raise refuse("stores an array whose length is traced")
         if any(map(aliases.may_be_callers, kept)):
-            raise refuse("keeps what may be an outer object, depending on a traced condition")
+            raise refuse("stores or returns what may be one of the caller's objects, depending on a traced condition")
         aliases.require_unpoisoned(own.storage for own in local.now.promotions.values() if is_older(own.owner, 1))
 
     def make_plain(self, weak: set[Storage], things: Sequence[object]) -> None:

@@ -103,7 +103,7 @@ def will_advance(iterator: object) -> None:
     if is_outside(iterator):
         forbid("advances an iterator")
     if type(iterator) is GeneratorType and not iterator.gi_frame and local.now.producers.get(iterator, True) is None:
-        raise refuse("goes on with a generator that a compiled loop has left early")
+        raise refuse("resumes a generator that a compiled loop has left early")
     if transaction := local.transaction:
         is_file = isinstance(iterator, io.IOBase) and is_older(iterator, transaction.level)
         if is_file or transaction.is_shared(iterator) or (local.reads and local.reads.source_of(iterator)):
@@ -130,7 +130,9 @@ def whole(owner: T) -> T:
     if (found := local.now.differentiated_keys.get(id(owner))) and any(
         found[1].get(own) and _gives_numbers(own) for own in dict.keys(found[0])
     ):
-        raise refuse("goes through an outer dict with differentiated numbers as keys, which have no derivatives there")
+        raise refuse("iterates over an outer dict whose keys are differentiated numbers, which lose their derivatives")
     if id(owner) in local.now.unordered:
-        raise refuse("goes through a dict whose keys, or their order, depend on traced conditions; set them beforehand")
+        raise refuse(
+            "iterates over a dict whose keys, or their order, depend on traced conditions; set them beforehand"
+        )
     return owner

@@ -16,7 +16,7 @@ from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import ArrayContents, Items, Location
 from flatgrad.ad.python.memory.transaction import is_contended
 
-DEFAULTED = "keeps an object that may have its own attribute or its class's, depending on a traced condition"
+DEFAULTED = "stores an object whose attribute overrides its class's on only some paths of a traced branch"
 
 
 class EffectBailout(BaseException):

@@ -55,4 +55,4 @@ class Changes:
     def require_enough(self, has_changed: bool) -> None:
         """Raise if the log may be incomplete. If a second run changed nothing, the log cannot have missed anything."""
         if self.is_partial and has_changed:
-            raise TraceError("it changes something outside itself that cannot be put back")
+            raise TraceError("it changes outside state that cannot be restored")

@@ -57,7 +57,7 @@ def holds_unknown(x: object) -> bool:
 def _aval(x: object) -> AbstractType:
     whole(x)
     if type(x) is deque:
-        raise refuse("makes text of a deque while it is compiled; convert it with list")
+        raise refuse("formats a deque in compiled code; convert it with list")
     is_container = tree.kind_of(type(x)) is not None
     is_data = is_container or is_plain(x) or isinstance(x, np.ndarray | TracedArray | StandIn | RunTimeArray)
     return (structural_type(x, _aval) if is_data else None) or ConstantType(x)
@@ -119,7 +119,7 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
     if holds_unknown((args, kwargs)):
         return Text(*DeferredCall.of(function, *args, **kwargs))
     if any(map(_is_unknown, heap.reach([args, kwargs], lambda x: heap.is_code(x) or not _is_shown(x)))):
-        raise refuse("makes text of an object that holds traced values; show its attributes one by one")
+        raise refuse("formats an object that holds traced values; format its attributes one by one")
     if any(is_subclass(x) and reaches_traced([x]) for x in tree.leaves(args)):
         later, values = DeferredCall.of(function, *args, **kwargs)
         found = later(*map(concrete, values))

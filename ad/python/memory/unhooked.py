@@ -103,13 +103,13 @@ def _admit(x: Any, name: str) -> None:
             raise _hidden(name)
     elif isinstance(x, GENERATORS):
         if streams.find(x):
-            raise refuse(f"lets {name} see a generator whose draws are compiled")
+            raise refuse(f"gives {name} access to a random generator whose draws are compiled")
     elif isinstance(x, GROWING):
         lists.expand(x)
     elif type(x) in (TaggedUnion, Poison, Digest):
         x.refuse()
     elif id(x) in now.hashers:
-        raise refuse(f"lets {name} see a hash of differentiated numbers")
+        raise refuse(f"gives {name} access to a hash of differentiated numbers")
     elif inherits(x, "__eq__") and has_lost_identity(x):
         raise refuse_identity(x)
     elif heap.is_opaque(x):

@@ -119,7 +119,7 @@ def _rewrite(function: FunctionType, staged: bool, pushes: bool) -> CodeType | s
         originals = dict(_originals(tree, source.code, code))
         first = code.co_varnames[0] if code.co_argcount and "__class__" in code.co_freevars else None
         if pushes and not push_items(tree):
-            return "cannot hand its items to a consumer"
+            return "has a yield that cannot be turned into a callback"
         if staged:
             conditions = Conditions(HOOKS[True], constants, source.class_name, first)
             conditions.shadowed = {*function.__globals__, *code.co_varnames, *code.co_freevars, *assigned(tree.body)}

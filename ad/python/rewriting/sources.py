@@ -224,7 +224,7 @@ def find(code: CodeType, scope: dict[str, object]) -> ParsedFunction:
                     return source
                 has_match = True
     if has_match and code.co_name == "<lambda>":
-        raise NoSourceError("has no source that can be told from the other lambdas on its line")
+        raise NoSourceError("has no source that can be distinguished from the other lambdas on its line")
     if has_text and not has_match and not code.co_filename.startswith("<"):
         raise NoSourceError("does not match its source file, which has changed since it was imported")
     if scope.get("__name__") == "__main__" and scope is not getattr(sys.modules.get("__main__"), "__dict__", None):
