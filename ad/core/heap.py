@@ -13,12 +13,14 @@ import numpy as np
 
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import ArrayMethods
-from flatgrad.ad.core.libraries import Author, author, is_library, is_numbas, is_statistical, shows_its_fields
+from flatgrad.ad.core.libraries import Author, author, is_library, is_numbas, is_within, shows_its_fields
 from flatgrad.ad.core.tracing import Trace
 
 ATOMS = frozenset({int, float, bool, complex, str, bytes, range, type(None), np.float64, np.float32, np.int64})
 _LEAVES = (ArrayMethods, Trace, ModuleType, CodeType, np.generic, np.dtype, np.ufunc, logging.Logger)
 ANY_GLOBAL = {"globals", "eval", "exec"}
+# From the effects table: the packages whose objects hold NumPy's global generator, and the attribute that holds it.
+GENERATOR_ATTRIBUTES: dict[str, str] = {}
 _IS_COLLECTED = 1 << 14  # in the flags of a type
 
 
@@ -55,6 +57,14 @@ def is_leaf(x: object) -> bool:
     return issubclass(type(x), _LEAVES) or (type(x) is dict and "__builtins__" in x)
 
 
+def generator_attribute(module: str | None) -> str | None:
+    """The attribute in which this module's objects hold the global generator, which the walk then leaves out."""
+    for package, name in GENERATOR_ATTRIBUTES.items():
+        if is_within(module, package):
+            return name
+    return None
+
+
 def parts(x: Any) -> list[object]:
     """What an object refers to directly. The collector does not look into NumPy's objects."""
     kind = type(x)
@@ -79,7 +89,7 @@ def parts(x: Any) -> list[object]:
         return [*x.f_locals.values(), *_named(x.f_code, x.f_globals, ())] if _is_users_frame(x) else []
     if kind is np.flatiter or is_cupy(x):
         return [x.base]
-    if is_statistical(kind) and hasattr(x, "_random_state"):  # only rvs draws from that
+    if (name := generator_attribute(kind.__module__)) and hasattr(x, name):
         return [kind, *(own for own in vars(x).values() if own is not np.random.mtrand._rand)]
     return list(x.iters) if kind is np.broadcast else gc.get_referents(x)
 

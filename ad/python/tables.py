@@ -11,7 +11,7 @@ import numpy as np
 from flatgrad.ad import labelled
 from flatgrad.ad.core import heap
 from flatgrad.ad.numpy.extents import RunTimeArray
-from flatgrad.ad.python.effects import Effects, World
+from flatgrad.ad.python.effects import Effects
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data, will_change
 from flatgrad.ad.python.memory.regions import will_write
@@ -88,16 +88,6 @@ def _given(x: Any) -> Any:
 
 def without_labels(x: Any) -> Any:
     return _mapped(lambda own: as_array(own) if _is_theirs(own) else own, x)
-
-
-def effects_of_method(function: Function, kwargs: Mapping[str, object]) -> Effects | None:
-    """The methods of pandas give new objects, but for a few."""
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if not labelled.is_of_pandas(owner) or name.startswith("plot"):
-        return None
-    if name == "sample" and kwargs.get("random_state") is None:
-        return PURE._replace(world=World.WRITES)
-    return PURE.plus([owner]) if kwargs.get("inplace") or name in ("insert", "pop", "update") else PURE
 
 
 def call(function: Function, args: Sequence[object], kwargs: Mapping[str, object], effects: Effects | None) -> Any:

@@ -18,7 +18,7 @@ from flatgrad.ad.python.calls import arrays, devices, inlining
 from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import TracedRange
-from flatgrad.ad.python.effects import Effects, effects_of
+from flatgrad.ad.python.effects import Effects, effects_of, package_named
 from flatgrad.ad.python.entry import as_callback
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.keys import is_derived
@@ -70,11 +70,11 @@ def foreign(
     function: Function, original: object = None, why: str | None = None, effects: Effects | None = None
 ) -> Function:
     """Wrap a function that runs unhooked. It may be a substitute for ``original``; ``why`` explains that in errors."""
-    is_pandas = module_of(function).partition(".")[0] == "pandas"
+    is_labelled = package_named(module_of(function)).is_labelled
 
     def call(*args: object, **kwargs: object) -> object:
-        own = effects or effects_of(function, args, kwargs) or tables.effects_of_method(function, kwargs)
-        if is_pandas and tables.needs_tracing(getattr(function, "__self__", None), args, kwargs):
+        own = effects or effects_of(function, args, kwargs)
+        if is_labelled and tables.needs_tracing(getattr(function, "__self__", None), args, kwargs):
             return tables.call(function, args, kwargs, own)
         if own is None or own.looks_inside:
             args, kwargs = tuple(map(_seen, args)), {key: _seen(value) for key, value in kwargs.items()}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.python.effects import numerical, standard
+from flatgrad.ad.python.effects import numerical, packages, standard
 from flatgrad.ad.python.effects.rules import KEEPS, PURE, Effects, Row, Rule
 
 _LIBRARIES = (sys.stdlib_module_names - {"unittest"}) | {"numpy", "scipy", "pandas", "matplotlib"}
@@ -162,12 +162,21 @@ def _find(function: Any) -> tuple[Rule | None, tuple[object, ...]]:
     return _rule(kind.__call__), (function,)
 
 
+def _by_package(function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Effects | None:
+    """The effects of a bound method, by the row of its object's package."""
+    owner = getattr(function, "__self__", None)
+    cls: type = type(owner)
+    rule = packages.method_rule(cls, str(getattr(function, "__name__", "")))
+    return rule.apply((owner, *args), kwargs) if rule else None
+
+
 def effects_of(function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Effects | None:
     """What ``function(*args, **kwargs)`` may change, or None if that is not known."""
     if rule := _RULES.get(id(function)):
         return rule.apply(args, kwargs)
     rule, owners = _find(function)
-    return rule.apply((*owners, *args), kwargs) if rule else None
+    effects = rule.apply((*owners, *args), kwargs) if rule else None
+    return effects or _by_package(function, args, kwargs)
 
 
 def with_out_by_name(

@@ -8,12 +8,11 @@ from types import FunctionType
 from typing import Any
 
 from flatgrad.ad.core import heap, refuse, state
-from flatgrad.ad.core.dispatch import is_of_pandas
 from flatgrad.ad.core.errors import OuterEffect, user_line
-from flatgrad.ad.core.libraries import Author, author, is_library, is_of_a_package, is_statistical
+from flatgrad.ad.core.libraries import Author, author, is_library, is_of_a_package
 from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
-from flatgrad.ad.python.effects import Effects, World
+from flatgrad.ad.python.effects import Effects, World, is_labelled
 from flatgrad.ad.python.memory import external_calls, ledger, lists, streams
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.mutation import whole, will_advance, will_change
@@ -164,13 +163,8 @@ def require_accepts_traced(function: object, reached: Sequence[Any], name: str) 
     if any(map(is_traced, reached)):
         if any(map(_leads_to_c, reached)):
             raise refuse(f"passes a traced value to {name}, which leads to C code; give it a rule with custom_vjp")
-        if any(is_of_pandas(x) or _home(x) == "pandas" for x in (function, *reached)):
+        if any(map(is_labelled, (function, *reached))):
             raise refuse(f"passes a traced value to {name}, which leads to pandas; use .to_numpy() before they meet")
-
-
-def _home(function: object) -> str:
-    is_named = isinstance(function, FunctionType | type)
-    return str(function.__module__).partition(".")[0] if is_named else ""
 
 
 def _watch(reached: Sequence[Any]) -> list[tuple[Location, object]]:
@@ -270,7 +264,7 @@ def unhooked(
     reached = _reach(
         [original, *args, *kwargs.values()], name, _has_hooks if effects is None else _end_of_known_calls()
     )
-    if local.reads and any(is_users(x) or is_statistical(type(x)) for x in reached):
+    if local.reads and any(is_users(x) or heap.generator_attribute(type(x).__module__) for x in reached):
         local.reads.watch_global_generators()
     for x in reached:
         if isinstance(x, Iterator) or (

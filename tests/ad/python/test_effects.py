@@ -30,8 +30,9 @@ import pytest
 from scipy import interpolate, linalg, ndimage, optimize, sparse, spatial, special, stats
 from scipy.sparse import linalg as sparse_linalg
 
+from flatgrad.ad.core import heap
 from flatgrad.ad.core.dispatch import REGISTRY
-from flatgrad.ad.python.effects import Effects, World, effects_of, numerical, with_out_by_name
+from flatgrad.ad.python.effects import Effects, World, effects_of, is_labelled, numerical, with_out_by_name
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 MODULES = [name for name, rows in numerical.ROWS.items() if any(names == "*" for _, names in rows)]
@@ -390,7 +391,30 @@ def test_pandas_writes_where_it_is_given_a_file():
     frame = pytest.importorskip("pandas").DataFrame({"a": [1]})
     for writer in (frame.to_csv, frame.to_json, frame.to_pickle, frame.to_html, frame["a"].to_csv):
         assert effects_of(writer, ("path",), {}).world is World.WRITES
-    assert effects_of(frame.to_csv, (), {}) is effects_of(frame.to_numpy, (), {}) is None
+    assert effects_of(frame.to_csv, (), {}) == effects_of(frame.to_numpy, (), {}) == Effects((), World.NONE, True)
+
+
+def test_pandas_methods_take_the_row_of_their_package():
+    pandas = pytest.importorskip("pandas")
+
+    class Mine(pandas.DataFrame): ...
+
+    for frame in (pandas.DataFrame({"a": [1]}), Mine({"a": [1]})):
+        assert effects_of(frame.fillna, (0,), {}).writes == ()
+        assert effects_of(frame.fillna, (0,), {"inplace": True}).writes[0] is frame
+        assert effects_of(frame.pop, ("a",), {}).writes[0] is frame
+        assert effects_of(frame.sample, (), {}).world is World.WRITES
+        assert effects_of(frame.sample, (), {"random_state": 0}).world is World.NONE
+        assert is_labelled(frame)
+    assert effects_of(pandas.concat, (), {}) is effects_of(pandas.DataFrame.pop, (frame, "a"), {}) is None
+    assert [is_labelled(x) for x in (pandas.concat, pandas.Series, np.sum, stats.norm)] == [True, True, False, False]
+
+
+def test_a_distribution_reaches_its_own_generator_but_not_the_global_one():
+    frozen = stats.norm()
+    assert not any(isinstance(x, np.random.RandomState) for x in heap.reach([frozen]))
+    frozen.random_state = own = np.random.RandomState(0)
+    assert any(x is own for x in heap.reach([frozen]))
 
 
 def test_pyplot_writes_but_what_it_imports_does_not():
