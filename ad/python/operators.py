@@ -30,6 +30,7 @@ from flatgrad.ad.python.control import narrowing
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import TracedRange
 from flatgrad.ad.python.control.statements import Truth, both, either, negation, truth
+from flatgrad.ad.python.effects import effects_of
 from flatgrad.ad.python.memory import lists, promotion, sparse_writes
 from flatgrad.ad.python.memory.abstract import Leaf
 from flatgrad.ad.python.memory.aliases import has_lost_identity, may_be_same, refuse_identity
@@ -71,7 +72,6 @@ REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "
 _ARRAYS = (np.ndarray, np.generic, TracedArray, RunTimeArray)
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _KEYS: type = type({}.keys())
-_JOINS = {("or", dict), ("add", list), ("add", tuple)}
 _STAND_INS = (TaggedUnion, Poison)
 _OF_KEYS = {Digest, bytes, str, int, type(None)}
 _FEW = 64  # the most members that a traced number is compared with one by one
@@ -174,6 +174,12 @@ def _natively(function: Callable[..., Any], *operands: object, is_shallow: bool 
     return unhooked(function, operands, {}, PURE)
 
 
+def _moves_only(name: str, a: object, b: object) -> bool:
+    """Whether the operator only moves its operands' items into a new container, as ``+`` does for lists."""
+    effects = effects_of(getattr(type(a), f"__{name}__", None), (a, b), {})
+    return effects is not None and effects.moves_only
+
+
 def _binary(name: str) -> Binary:
     function = getattr(operator, f"__{name}__")
 
@@ -185,8 +191,9 @@ def _binary(name: str) -> Binary:
                 a, b = local.reads.as_traced_operand(a), local.reads.as_traced_operand(b)
             result = function(read(a) if type(a) is np.ndarray else a, read(b) if type(b) is np.ndarray else b)
             return allocated(result) if type(result) is np.ndarray else result
-        if local.reads and type(a) is type(b) and (name, type(a)) in _JOINS:
-            return local.reads.moving(_general, name, function, a, b)
+        if local.reads and type(a) is type(b) and type(a) in _CONTAINERS and _moves_only(name, a, b):
+            local.reads.look([a, b], moves_only=True)
+            return _natively(function, lists.expand(a), lists.expand(b))  # type: ignore[type-var]
         return _general(name, function, a, b)
 
     return hook

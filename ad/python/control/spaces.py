@@ -24,7 +24,7 @@ from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.exposure import chosen
 from flatgrad.ad.python.memory.promotion import is_traced_array
 from flatgrad.ad.python.memory.regions import will_write
-from flatgrad.ad.python.memory.session import allocated, local, look
+from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import Attribute
 from flatgrad.ad.python.memory.standins import GROWING, Growing, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.views import is_plain
@@ -123,7 +123,7 @@ def space_of(x: Any) -> IterationSpace:
         if local.reads:
             local.reads.open(x)
         if (obstacle := _list_obstacle(x)) is None and local.reads and len(x) > 2:  # its items may be stacked
-            local.reads.moving(look, x)
+            local.reads.look([x], moves_only=True)
         return IterationSpace(lambda: integer(lists.length(x)), item, lambda: iter(native()), obstacle, True, (x,))
     if is_bar(kind) and getattr(x, "iterable", None) is not None:
         return with_bar(space_of(x.iterable), lambda: x)

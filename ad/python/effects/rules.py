@@ -28,12 +28,13 @@ class Effects(NamedTuple):
     writes: tuple[object, ...]  # the arguments that may change, a bound method's object among them
     world: World
     looks_inside: bool  # False if it only stores its arguments, or reads just their types, shapes or definitions
+    moves_only: bool = False  # whether it only moves items between containers, and so reads no array among them
 
     def plus(self, writes: Iterable[object] = (), world: World = World.NONE) -> "Effects":
         """The union of these effects and the given ones."""
         found = {id(x): x for x in (*self.writes, *writes) if not issubclass(type(x), _IMMUTABLE)}
-        return Effects(
-            tuple(found.values()), world if world.value > self.world.value else self.world, self.looks_inside
+        return self._replace(
+            writes=tuple(found.values()), world=world if world.value > self.world.value else self.world
         )
 
 
@@ -76,6 +77,15 @@ def pick(given: Given, keys: str) -> list[Any]:
 
 def writing(keys: str) -> Step:
     return lambda effects, given: effects.plus(pick(given, keys))
+
+
+def moving(*kinds: type) -> Step:
+    """A step for a function that only moves items, if each positional argument has exactly one of these types."""
+
+    def step(effects: Effects, given: Given) -> Effects:
+        return effects._replace(moves_only=all(type(x) in kinds for key, x in given.items() if type(key) is int))
+
+    return step
 
 
 def filling(keys: str) -> Step:

@@ -20,6 +20,7 @@ from flatgrad.ad.python.effects.rules import (
     Step,
     World,
     is_global_generator,
+    moving,
     pick,
     streaming,
     writing,
@@ -59,6 +60,7 @@ def _if_environment(world: World) -> Step:
     return lambda effects, given: effects.plus(world=world) if given.get(0) is os.environ else effects
 
 
+_MOVES = Row((moving(list, tuple, dict),))
 _VALUES = "int bool float complex str bytes tuple frozenset range slice"
 _CONTAINERS = "list dict set bytearray"
 _LOOKING = """copy count index get keys values items fromkeys union intersection difference symmetric_difference
@@ -84,6 +86,11 @@ ROWS: Rows = {
         (Row((_opening,)), "open"),
         (PURE, f"{_VALUES}: *"),
         (PURE, f"{_VALUES} {_CONTAINERS} object: {OPERATORS} {_LOOKING}"),
+        (_MOVES, "list tuple zip enumerate"),
+        (_MOVES, "list dict: copy keys values items"),
+        (_MOVES, "list tuple: __add__"),
+        (_MOVES, "dict: __or__"),
+        (Row((moving(dict),)), "dict"),  # it would unpack the items of a list, which may be arrays
         (PURE, "bytearray: decode hex fromhex find rfind startswith endswith join split strip replace lower upper"),
         (MUTATES, f"{_CONTAINERS}: {IN_PLACE} {_CHANGING}"),
         (STORES, "list: append insert"),

@@ -16,6 +16,7 @@ from flatgrad.ad.python.calls.arrays import reads_nothing
 from flatgrad.ad.python.calls.libraries import module_of
 from flatgrad.ad.python.calls.resolving import IN_THE_CALLER
 from flatgrad.ad.python.calls.table import REPLACEMENTS
+from flatgrad.ad.python.effects import effects_of
 from flatgrad.ad.python.entry import HookedFunction
 from flatgrad.ad.python.guards.constant import constant
 from flatgrad.ad.python.guards.reads import Reads
@@ -30,7 +31,6 @@ Function = Callable[..., Any]
 # The replacements of these record their own reads.
 _PRECISE = set(map(id, (len, getattr, hasattr, setattr, delattr, isinstance, type, callable, bool, id, range, slice)))
 _PRECISE |= set(map(id, (constant, operator.getitem, operator.setitem, object.__setattr__, object.__getattribute__)))
-_MOVES = set(map(id, (dict, list, tuple, zip, enumerate)))
 _PRECISE_METHODS = {
     "add",
     "append",
@@ -71,7 +71,8 @@ def _given(reads: Reads, function: Any, args: Sequence[Any], kwargs: dict[str, A
     if who is Author.NUMERICAL and reads_nothing(name):
         first = function if is_any_plain(owner) else args[0] if args and is_any_plain(args[0]) else None
         things = [x for x in things if x is not first]
-    reads.look(things)
+    effects = effects_of(function, args, kwargs) if who is Author.STANDARD else None
+    reads.look(things, moves_only=effects is not None and effects.moves_only)
     return args, kwargs
 
 
@@ -112,13 +113,6 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
                 args, kwargs = _given(local.reads, function, args, kwargs)
             return target(*args, **kwargs)
 
-        def moving(*args: object, **kwargs: object) -> object:
-            takes = (dict,) if function is dict else (list, tuple, dict)
-            if local.reads and all(type(x) in takes for x in args):
-                return local.reads.moving(call, *args, **kwargs)
-            return call(*args, **kwargs)
-
-        is_move = type(owner) in (dict, list) and function.__name__ in ("copy", "keys", "values", "items")
-        return moving if is_move or id(function) in _MOVES else call
+        return call
 
     return hook

@@ -10,9 +10,9 @@ import itertools
 import mmap
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import CellType, FunctionType, GeneratorType, MappingProxyType, MethodType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +28,6 @@ from flatgrad.ad.python.memory.slots import GENERATORS, Entry, GeneratorState, L
 from flatgrad.ad.python.memory.unhooked import is_users
 from flatgrad.ad.python.memory.views import is_any_plain
 
-T = TypeVar("T")
 _NOTHING = heap.ATOMS | {RunTimeArray, GeneratorType, ModuleType}
 _HOLDERS = (list, tuple, dict, CellType, MethodType, functools.partial)  # treated like their owner
 
@@ -72,21 +71,14 @@ class DeepReads(Containers):
         self.identity_types: set[type] = set()  # the types of the objects whose identities may have been compared
         self.passed: set[int] = set()  # the ids of the objects that were built in place of arguments
         self._walked: dict[tuple[int, bool], object] = {}
-        self._only_moves = False
 
-    def moving(self, function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
-        """Make a call that only moves items from containers into a new one, and so reads no array among them."""
-        before, self._only_moves = self._only_moves, True
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self._only_moves = before
-
-    def look(self, things: Iterable[object], has_hooks: bool = True, opens: bool = False) -> None:
+    def look(
+        self, things: Iterable[object], has_hooks: bool = True, opens: bool = False, moves_only: bool = False
+    ) -> None:
         """Guard all that these objects hold.
 
         ``has_hooks`` says that the receiver runs the user's functions and methods with hooks. It then reads the user's
-        objects directly only if it ``opens`` them.
+        objects directly only if it ``opens`` them. With ``moves_only``, it reads the elements of no array.
         """
         seen: set[int] = set()
         todo = [x for x in things if type(x) not in _NOTHING]
@@ -98,7 +90,7 @@ class DeepReads(Containers):
             if type(x) is TracedArray:
                 self.is_single_use |= x.storage.level < self.stage.level
             elif is_any_plain(x):
-                if self._only_moves:
+                if moves_only:
                     continue
                 self.read_array(x)
                 todo += heap.parts(x)[1:] if x.dtype.hasobject else ()

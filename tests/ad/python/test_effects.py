@@ -365,6 +365,20 @@ def test_common_calls_are_known_to_be_pure():
     assert [f for f in keeping if effects_of(f, (), {}) != Effects((), World.NONE, False)] == []
 
 
+def test_calls_that_only_move_items():
+    def moves(function, *args, **kwargs):
+        return effects_of(function, args, kwargs).moves_only
+
+    a = vector()
+    items, entries = [a], {"a": a}
+    moving = [moves(list, entries), moves(zip, items, (a,), strict=True), moves(dict, entries, b=a), moves(items.copy)]
+    moving += [moves(entries.items), moves(list.__add__, items, items), moves(dict.__or__, entries, entries)]
+    reading = [moves(list, a), moves(zip, items, a), moves(dict, [a[:2]]), moves(sum, items), moves(items.index, a)]
+    reading += [moves(list.__eq__, items, items), moves(collections.defaultdict(list).items)]
+    assert moving == [True] * len(moving)
+    assert reading == [False] * len(reading)
+
+
 def test_rows_wait_for_their_module_and_skip_a_users_replacement():
     script = """
 import sys, numpy as np
