@@ -6,8 +6,8 @@ An outer object is found through its provenance. An object that the function cre
 import copy
 import dataclasses
 import functools
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
@@ -16,21 +16,19 @@ import numpy as np
 from flatgrad.ad import labelled
 from flatgrad.ad.core import ArrayType, Tracer, heap, refuse, tree, type_of, untraced, zeros
 from flatgrad.ad.core.device import to_cpu
-from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_array, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, has_bound
 from flatgrad.ad.numpy.handle import Storage, TracedArray
-from flatgrad.ad.primitives.effects import Guard, Miss, require
 from flatgrad.ad.primitives.indexing import as_index
+from flatgrad.ad.python.guards.identities import Identities, memory_of
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.guards.script import Script, as_tuple
 from flatgrad.ad.python.guards.sources import Provenance, is_followed, is_number
 from flatgrad.ad.python.memory import instances, lists, promotion, streams
 from flatgrad.ad.python.memory.abstract import known_items
-from flatgrad.ad.python.memory.aliases import Token, known_storage
+from flatgrad.ad.python.memory.aliases import known_storage
 from flatgrad.ad.python.memory.exposure import chosen, current
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.regions import DEFAULTED
@@ -39,7 +37,7 @@ from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, AllEntries, Ite
 from flatgrad.ad.python.memory.standins import Rows, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.text import Text
 from flatgrad.ad.python.memory.unhooked import reaches_traced
-from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass, owner_of
+from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass
 
 
 def _listed(rows: Rows, prefix: tuple[object, ...], count: int, start: int | None, *buffers: Any) -> list[object]:
@@ -49,19 +47,6 @@ def _listed(rows: Rows, prefix: tuple[object, ...], count: int, start: int | Non
 
 def _cut(padded: Any, *lengths: int) -> object:
     return padded[tuple(map(slice, lengths))].copy()
-
-
-def _require_other(x: Any, alias: Storage, original: Any) -> None:
-    """Guard that ``x`` differs in value from an outer array, which proves that it is not that array.
-
-    That holds after any iteration of a typical time-stepping loop.
-    """
-    message = "stores what may be one of the caller's objects, depending on a compiled loop"
-    is_whole = type(x) is TracedArray and not x.steps and is_plain(original) and alias.value.shape == x.shape
-    if not is_whole or type(alias.value) is PoisonTracer:
-        raise refuse(message)
-    error = TraceError(f"{user_line()} {message}")
-    require(to_value(np.any(x != TracedArray(alias.value))), Guard(lambda batch_index: error, Miss(())))
 
 
 def _blank(x: Any) -> Callable[[], object] | None:
@@ -96,21 +81,12 @@ class Rebuilding:
         self.ports: dict[int, int] = {}  # the output that each result array is, by its id
         self._texts: dict[int, tuple[object, str]] = {}
         self._homes: dict[int, str] = {}  # for a storage, an expression for the array that it stands for
-        self._inputs: set[int] = set()  # the storages among those that belong to outer arrays
         self.is_storing = True  # False once the stores are done and the result is being built
-        self.has_copies = False  # whether the code may store a copy where Python would store an outer object
-        self._kept: set[int] = set()  # the storages that are written, or stored somewhere
-        self._stored_memory: set[int] = set()  # the memory of the arrays that are stored or returned
-        self._shared: set[int] = set()  # the memory that several stored arrays are views of
+        self.identities = Identities(reads)
 
-    def note_shared(self, stored: Sequence[object]) -> None:
-        reached = heap.reach(
-            stored,
-            lambda x: is_array(x) or type(x) is RunTimeArray or isinstance(x, type) or id(x) in self.reads.sources,
-        )
-        found = (x.memory if type(x) is RunTimeArray else x for x in reached)
-        homes = Counter(id(memory_of(x)) for x in found if is_plain(x) or (type(x) is TracedArray and not x.scalar))
-        self._stored_memory, self._shared = set(homes), {key for key, count in homes.items() if count > 1}
+    @property
+    def has_copies(self) -> bool:
+        return self.identities.has_copies
 
     def keeps(self, x: object) -> bool:
         """Whether this object is stored in an outer one."""
@@ -161,7 +137,7 @@ class Rebuilding:
         text = self._call(
             _listed, blank, as_tuple(map(self.text_of, rows.prefix)), *ends, *map(self._output, rows.buffers)
         )
-        self._require_identity(rows.guard)
+        self.identities.check_copy(rows.guard, self.is_storing)
         return text
 
     def text_of(self, x: Any) -> str:
@@ -170,7 +146,7 @@ class Rebuilding:
             return self.script.constant(x)
         if id(x) not in self._texts:
             if source := self.reads.stand_ins.get(id(x)) or self.reads.source_of(x):
-                self._kept.update([id(x.storage)] if type(x) is TracedArray else [])
+                self.identities.kept.update([id(x.storage)] if type(x) is TracedArray else [])
                 text = self._outer(source)
             else:
                 text = self._made(x)
@@ -181,29 +157,28 @@ class Rebuilding:
         if is_any_plain(x) and self.reads.is_outer_array(x):
             self.reads.pin_array(x)
             return f"{self.script.constant(x)}.view()"
-        is_shared = id(memory_of(x)) in self._shared and not self.reads.is_nested
+        is_shared = id(memory_of(x)) in self.identities.shared and not self.reads.is_nested
         is_shared &= type(x) is not TracedArray or not self._home(x.storage)
         if is_shared and is_plain(x):
-            self._kept.add(id(memory_of(x)))
+            self.identities.kept.add(id(memory_of(x)))
             x = promotion.handle_of(x)
         if is_shared and id(x.storage) not in self._homes:
             self._homes[id(x.storage)] = self.script.assign(self._output(x.storage.value))
         if type(x) is TracedArray and not x.scalar and (home := self._home(x.storage)):
-            self._kept.add(id(x.storage))
+            self.identities.kept.add(id(x.storage))
             return self._view(home, x)
         self.ports[id(x)] = len(self.outputs)
         text = self._output(to_value(promotion.read(x) if is_plain(x) else x), is_weak_leaf(x))
         if type(x) is TracedArray and x.scalar:
             return text
-        self._require_identity(x)
+        self.identities.check_copy(x, self.is_storing)
         return text.removesuffix("[()]")
 
     def _home(self, storage: Storage | None) -> str | None:
         """An expression for the array that a storage stands for, if there is one."""
-        for key, own in local.now.promotions.items() if id(storage) not in self._homes else ():
-            if own.storage is storage and key in self.reads.held:
-                self.reads.pin_array(own.whole)
-                return self.script.constant(own.whole)
+        if id(storage) not in self._homes and (outer := self.identities.outer_memory(storage)) is not None:
+            self.reads.pin_array(outer)
+            return self.script.constant(outer)
         return self._homes.get(id(storage))
 
     def _view(self, text: str, x: TracedArray) -> str:
@@ -222,37 +197,6 @@ class Rebuilding:
                 raise refuse("stores or returns a view of the caller's array that compiled code cannot recreate")
         return text
 
-    def _require_identity(self, x: Any) -> None:
-        """Check a join's copy that is stored or returned, and that may alias an outer object.
-
-        If a branch made it, this raises, and jit specialises on the branch. Specialising a loop costs too much, so
-        there a copy is accepted for an argument, or for state that the call replaces.
-        """
-        storage, plain = known_storage(x), {own.storage: own.owner for own in local.now.promotions.values()}
-        for alias in storage.live_aliases() if storage else ():
-            if type(alias) is Token:
-                is_outer = self.reads.source_of(alias.container) is not None
-            else:
-                is_outer = id(alias) in self._inputs or id(plain.get(alias)) in self.reads.held
-                is_outer |= self.is_storing and id(alias) in self._stored_memory
-            if is_outer and not any(self.reads.stage.lossy_lines.values()):  # type: ignore[attr-defined]
-                raise refuse(
-                    "stores or returns what may be one of the caller's objects, depending on a traced condition"
-                )
-            if is_outer and self.is_storing and (original := self._surviving_original(alias, plain)) is not None:
-                _require_other(x, alias, original)
-            else:
-                self.has_copies |= is_outer
-
-    def _surviving_original(self, alias: Storage, plain: dict[Storage, Any]) -> object:
-        """The outer object that a storage stands for, unless the call replaces that object."""
-        reads = self.reads
-        found: list[Any] = [alias.container] if type(alias) is Token else []
-        found += [own.array for own in reads.held.get(id(plain.get(alias)), ())]
-        found += [own.array for own in reads.all_held() if own.handle is not None and own.handle.storage is alias]
-        replaced = {id(known.original) for known in reads.slots.values() if known.is_written}
-        return next((x for x in found if id(x) not in replaced), None)
-
     def _made(self, x: Any) -> str:
         kind, constant = type(x), self.script.constant
         if is_array(x) and (kind is TracedArray or is_plain(x)):
@@ -262,7 +206,7 @@ class Rebuilding:
             texts = map(self.text_of, [current(numbers) if promotion.is_awake(x) else numbers, *attributes])
             return self._call(instances.put_together, constant(kind), constant(names), as_tuple(texts))
         if kind is RunTimeArray:
-            if self.is_storing and (self._home(known_storage(x)) or id(known_storage(x)) in self._shared):
+            if self.is_storing and (self._home(known_storage(x)) or id(known_storage(x)) in self.identities.shared):
                 raise refuse("stores a view whose length is traced")
             if self.reads.is_nested or not all(map(has_bound, x.moving)):
                 return self.text_of(x.specialised("returns"))
@@ -293,13 +237,13 @@ class Rebuilding:
             parts = map(self.text_of, (x.__defaults__, x.__kwdefaults__, vars(x), *(x.__closure__ or ())))
             return self._call(_function, constant(like), *parts)
         if labelled.is_table(x) and labelled.holds_traced(x):
-            self._require_identity(x)
+            self.identities.check_copy(x, self.is_storing)
             columns, layout = labelled.tables.taken_apart(x)
             return self._call(layout.build, as_tuple(self._output(column.value) for column in columns))
         if labelled.is_data_array(x) and is_traced_data(data := current(x.variable._data)):
             return self._call(labelled.xarrays.as_node(x, data).parts[1].build, f"[{self._output(data.value)}]")
         if blank := _blank(x):
-            self._require_identity(x)
+            self.identities.check_copy(x, self.is_storing)
             return self._filled(x, blank)
         if (own := tree.kind_of(kind)) is not None:
             children, meta = own.flatten(x)
@@ -339,7 +283,3 @@ class Rebuilding:
             return self._call(copy.deepcopy, self.script.constant(copy.deepcopy(x)))
         except Exception:  # such as a generator or a lock
             raise refuse(f"stores or returns a {type(x).__name__}, which cannot be recreated on each call") from None
-
-
-def memory_of(array: Any) -> object:
-    return array.storage if type(array) is TracedArray else owner_of(array)

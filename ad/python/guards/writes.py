@@ -16,8 +16,9 @@ from flatgrad.ad.primitives.draws import Generator, set_words, words_of
 from flatgrad.ad.primitives.effects import Guard, Miss
 from flatgrad.ad.python import access
 from flatgrad.ad.python.guards.arrays import are_apart, contents
+from flatgrad.ad.python.guards.identities import memory_of
 from flatgrad.ad.python.guards.reads import Reads
-from flatgrad.ad.python.guards.rebuilding import Rebuilding, memory_of
+from flatgrad.ad.python.guards.rebuilding import Rebuilding
 from flatgrad.ad.python.guards.script import as_tuple
 from flatgrad.ad.python.guards.sources import is_followed, is_number
 from flatgrad.ad.python.memory import lists, promotion, queues, streams
@@ -71,7 +72,7 @@ class Writes(Rebuilding):
         super().__init__(reads)
         self.overwrites: dict[int, int] = {}  # for each output that is the new contents of an input, that input
         self.has_writes = False
-        self.note_shared(
+        self.identities.note_stored(
             [result, *(slot.get() for slot in reads.written.values()), *reads.tails.values()]
             * bool(reads.written or reads.tails)
         )
@@ -111,14 +112,14 @@ class Writes(Rebuilding):
                 self._homes[id(handle.storage)] = f"a[{k}]"
                 arrays.append((f"a[{k}]", array, is_written := handle.storage.value is not start))
                 if is_written:
-                    self._kept.add(id(handle.storage))
+                    self.identities.kept.add(id(handle.storage))
                     write(f"a[{k}]", handle.storage.value, k)
         for held in reads.all_held():
             plain, is_written = held.array, held.is_written
             if held.handle is not None and held.is_substituted:
                 self._homes[id(held.handle.storage)] = self._outer(held.source)
             if held.handle is not None and is_written:
-                self._kept.add(id(held.handle.storage))
+                self.identities.kept.add(id(held.handle.storage))
                 write(self._outer(held.source), held.handle.storage.value, len(arguments) + held.number)
             elif held.saved is not None and (held.is_plainly_written or self._was_changed(held)):
                 held.is_plainly_written = dtype_kind(plain.dtype) in "biufc"
@@ -133,7 +134,7 @@ class Writes(Rebuilding):
             if not held.is_part:
                 arrays.append((held.source.text, plain, is_written or held.is_plainly_written))
         self._require_apart(arrays)
-        self._inputs = set(self._homes)
+        self.identities.inputs = set(self._homes)
 
     def _was_changed(self, held: Any) -> bool:
         return contents(held.array) != (held.saved if type(held.saved) is bytes else contents(held.saved))
@@ -205,7 +206,7 @@ class Writes(Rebuilding):
             return f"{as_tuple(map(self._result, leaf.options))}[{self._output(leaf.index, True)}]"
         if is_subclass(leaf):
             return self.text_of(leaf)
-        is_state = (is_plain(leaf) or type(leaf) is TracedArray) and id(memory_of(leaf)) in self._kept
+        is_state = (is_plain(leaf) or type(leaf) is TracedArray) and id(memory_of(leaf)) in self.identities.kept
         if is_array(leaf) and id(leaf) not in self._texts and not is_state:
             self.reads.look([leaf])
             self.ports[id(leaf)] = len(self.outputs)
