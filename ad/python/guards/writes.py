@@ -22,7 +22,7 @@ from flatgrad.ad.python.guards.rebuilding import Rebuilding
 from flatgrad.ad.python.guards.script import as_tuple
 from flatgrad.ad.python.guards.sources import is_followed, is_number
 from flatgrad.ad.python.memory import lists, promotion, queues, streams
-from flatgrad.ad.python.memory.aliases import require_unpoisoned
+from flatgrad.ad.python.memory.aliases import LOST_WRITE, has_lost_write
 from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.scalars import is_mixed
 from flatgrad.ad.python.memory.session import is_older, local
@@ -96,7 +96,8 @@ class Writes(Rebuilding):
 
         promoted = [own.storage for key, own in local.now.promotions.items() if key in reads.held]
         handles = [*(own[0] for own in arguments), *(held.handle for held in reads.all_held())]
-        require_unpoisoned([*promoted, *(x.storage for x in handles if type(x) is TracedArray)])
+        if has_lost_write([*promoted, *(x.storage for x in handles if type(x) is TracedArray)]):
+            raise refuse(LOST_WRITE)
 
         def write(home: str, value: Value, place: int | None) -> None:
             self._do(self._call(store, home, self._output(value)))

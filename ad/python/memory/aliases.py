@@ -23,7 +23,7 @@ from flatgrad.ad.python.memory.views import is_any_plain, owner_of
 
 Link = tuple[int, int | Storage]  # a result's position, and what it may alias: another position, or outer storage
 
-LOST = "writes to an array that may or may not be the caller's, depending on a traced condition"
+LOST_WRITE = "writes to an array that may or may not be the caller's, depending on a traced condition"
 
 
 class Token(Storage):
@@ -56,10 +56,13 @@ class Token(Storage):
             slot.put(Poison(reason))
 
 
-def require_unpoisoned(outer: Iterable[Storage]) -> None:
-    """Raise if one of the caller's arrays has been poisoned by a write to an alias, and so has unknown contents."""
-    if any(type(storage.value) is PoisonTracer for storage in outer):
-        raise refuse(LOST)
+def has_lost_write(outer: Iterable[Storage]) -> bool:
+    """Whether a write to an alias has left one of these arrays of the caller's with unknown contents.
+
+    This is asked when a trace ends, and not when a storage is poisoned. Poison may be temporary: a speculative pass
+    is undone, and a loop that swaps buffers restores them. It also arrives without a write, as the result of a join.
+    """
+    return any(type(storage.value) is PoisonTracer for storage in outer)
 
 
 def storage_of(x: object) -> Storage | None:

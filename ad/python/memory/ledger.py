@@ -79,7 +79,8 @@ class Ledger:
             raise refuse("stores an array whose length is traced")
         if any(map(aliases.may_be_callers, kept)):
             raise refuse("stores or returns what may be one of the caller's objects, depending on a traced condition")
-        aliases.require_unpoisoned(own.storage for own in local.now.promotions.values() if is_older(own.owner, 1))
+        if aliases.has_lost_write(own.storage for own in local.now.promotions.values() if is_older(own.owner, 1)):
+            raise refuse(aliases.LOST_WRITE)
 
     def make_plain(self, weak: set[Storage], things: Sequence[object]) -> None:
         """Replace handles that no longer hold a tracer by plain values. Those in ``weak`` become Python scalars."""
@@ -127,7 +128,7 @@ class Ledger:
             stale.require_fresh(stale.constants(self.trace))
         if has_lost and local.transaction:
             local.transaction.require_unsealed()
-            raise refuse(aliases.LOST)
+            raise refuse(aliases.LOST_WRITE)
 
     def _close_changes(self) -> None:
         self.changes.before |= self.touched
@@ -138,9 +139,9 @@ class Ledger:
             self.outer.changes.absorb(self.changes)
 
     def _has_lost_an_array(self) -> bool:
-        """Whether a write to an alias has poisoned one of the caller's arrays."""
+        """Whether a write to an alias has poisoned an array that this transform promoted, and the caller can see."""
         found, transaction = filter(None, map(local.now.promotions.get, self.promoted)), local.transaction
-        poisoned = [own for own in found if type(own.storage.value) is PoisonTracer]
+        poisoned = [own for own in found if aliases.has_lost_write([own.storage])]
         return any(transaction and transaction.is_shared(own.owner) for own in poisoned)
 
     def _lower(self) -> None:

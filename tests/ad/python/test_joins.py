@@ -340,3 +340,36 @@ def test_whether_flattening_copies(flat):
         return v, part
 
     compiles(f)
+
+
+def writing_to_either(a, b):
+    def f(c):
+        chosen = a if c > 0 else b
+        chosen += c
+        return c * c
+
+    return f
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda a, b: fg.jit(writing_to_either(a, b), strict=True),
+        lambda a, b: lambda c: fg.jit(lambda a, b, c: writing_to_either(a, b)(c), strict=True)(a, b, c),
+        lambda a, b: fg.jit(fg.grad(writing_to_either(a, b)), strict=True),
+    ],
+    ids=["closure", "arguments", "under grad"],
+)
+def test_a_write_through_a_join_reaches_the_callers_array(transform):
+    a, b = np.ones(3), np.zeros(3)
+    f = transform(a, b)
+    f(2.0)
+    f(-3.0)
+    np.testing.assert_array_equal([a, b], [[3.0] * 3, [-3.0] * 3])
+
+
+def test_a_checkpoint_loses_no_write_through_a_join():
+    a, b = np.ones(3), np.zeros(3)
+    with pytest.warns(fg.FallbackWarning, match="may or may not be the caller's"):
+        assert fg.grad(fg.checkpoint(writing_to_either(a, b)))(2.0) == 4.0
+    np.testing.assert_array_equal([a, b], [[3.0] * 3, [0.0] * 3])
