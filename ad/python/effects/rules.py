@@ -79,11 +79,16 @@ def writing(keys: str) -> Step:
     return lambda effects, given: effects.plus(pick(given, keys))
 
 
-def moving(*kinds: type) -> Step:
-    """A step for a function that only moves items, if each positional argument has exactly one of these types."""
+def moving(*kinds: type, stores_keywords: bool = False) -> Step:
+    """A step for a function that only moves items, if each positional argument has exactly one of these types.
+
+    Unless it ``stores_keywords``, those are options, and an array among them is read.
+    """
 
     def step(effects: Effects, given: Given) -> Effects:
-        return effects._replace(moves_only=all(type(x) in kinds for key, x in given.items() if type(key) is int))
+        are_containers = all(type(x) in kinds for key, x in given.items() if type(key) is int)
+        reads_option = not stores_keywords and any(issubclass(type(x), np.ndarray) for x in given.values())
+        return effects._replace(moves_only=are_containers and not reads_option)
 
     return step
 

@@ -90,7 +90,7 @@ ROWS: Rows = {
         (_MOVES, "list dict: copy keys values items"),
         (_MOVES, "list tuple: __add__"),
         (_MOVES, "dict: __or__"),
-        (Row((moving(dict),)), "dict"),  # it would unpack the items of a list, which may be arrays
+        (Row((moving(dict, stores_keywords=True),)), "dict"),  # it unpacks a list's items, which may be arrays
         (PURE, "bytearray: decode hex fromhex find rfind startswith endswith join split strip replace lower upper"),
         (MUTATES, f"{_CONTAINERS}: {IN_PLACE} {_CHANGING}"),
         (STORES, "list: append insert"),

@@ -166,3 +166,11 @@ def test_a_ufunc_of_numbas():
     x = np.array([-1.0, 2.0])
     assert ramp(x, 3.0).tolist() == [0, 6]
     assert fg.jit(fg.grad(lambda x: ramp(x, 3.0).sum()), strict=True)(x).tolist() == [0, 3]
+
+
+def test_an_outer_array_as_the_start_of_enumerate_is_guarded():
+    start = np.array(3)
+    f = fg.jit(lambda x: x * next(enumerate([1, 2], start=start))[0], strict=True)
+    assert f(1.0) == 3.0
+    start[...] = 5
+    assert f(1.0) == 5.0
