@@ -89,7 +89,7 @@ def test_ctrl_c_at_any_moment_of_a_trace_changes_nothing():
         return x
 
     def interrupted(at):
-        """Before so many of the calls that enter or leave a region, or put something back."""
+        """Interrupt at one of the calls that enter or leave a region, or restore a slot."""
         seen = []
 
         def profile(frame, event, _):

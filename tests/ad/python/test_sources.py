@@ -101,7 +101,7 @@ def h(c):
     one = c and (lambda: 1)
     return one, (lambda: 2) if False else (lambda: 3)
 print(missing_source(g, True), [k() for k in rewritten(h, True)(True)])"""
-    expected = "<lambda> has no source that can be told from the other lambdas on its line [1, 3]"
+    expected = "<lambda> has no source that can be distinguished from the other lambdas on its line [1, 3]"
     assert printed("-X", "no_debug_ranges", "-Bc", program) == expected
 
 

@@ -116,7 +116,7 @@ class Tenfold(np.ndarray):
 
 
 class Counted(Tagged):
-    """Each result that NumPy hands it counts for one more."""
+    """It adds 1 to the scale of each result that it wraps."""
 
     __array_priority__ = 5
 
