@@ -55,8 +55,6 @@ def layer_signature(app, what, name, obj, options, signature, returns):
     """Show the parameters of a layer's ``__init__``, where Sphinx would show those of ``Layer.__new__``."""
     if not inspect.isclass(obj) or signature != "(*args, **kwargs)":
         return None
-    if obj.__init__ is object.__init__:
-        return "()", None
     arguments = ast.parse(textwrap.dedent(inspect.getsource(obj.__init__))).body[0].args
     for node in ast.walk(arguments):
         if isinstance(node, ast.arg):

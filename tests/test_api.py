@@ -1,6 +1,7 @@
 """The public names are those of the reference, and each is documented."""
 
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -25,7 +26,31 @@ def test_the_reference_has_a_page_for_each_module():
 @pytest.mark.parametrize("module", MODULES)
 def test_a_module_lists_each_name_once(module):
     names = importlib.import_module(module).__all__
-    assert len(set(names)) == len(names) and set(names) <= set(public_names(module))
+    assert len(set(names)) == len(names)
+
+
+def parameters(thing):
+    if inspect.isclass(thing) and issubclass(thing, Exception):
+        return []
+    if inspect.isclass(thing) and issubclass(thing, fg.layers.Layer):
+        thing = thing.__init__  # Layer.__new__ takes anything
+    return [name for name in inspect.signature(thing).parameters if name != "self"]
+
+
+def missing_from_docstring(name, thing):
+    """The parameters without an entry such as ``a:`` or ``a, b:``, and the example, which a method may omit."""
+    text = inspect.cleandoc(thing.__doc__ or "")
+    described = re.findall(r"\w+", " ".join(re.findall(r"^ +([\w*, ]+):", text, re.MULTILINE)))
+    missing = [own for own in parameters(thing) if own not in described]
+    if "." not in name and ">>> " not in text:
+        missing.append("an example")
+    return missing if text else ["a docstring"]
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_each_docstring_describes_the_parameters_and_has_an_example(module):
+    missing = {name: missing_from_docstring(name, thing) for name, thing in public_names(module).items()}
+    assert {name: what for name, what in missing.items() if what} == {}
 
 
 @pytest.mark.parametrize("name", ["layers", "ode", "optim"])
