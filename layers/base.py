@@ -14,9 +14,9 @@ from flatgrad.ad import asarray
 from flatgrad.ad.core import tree, untraced
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.signatures import signature_of
-from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, Tree
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, Tree, UserArray
 from flatgrad.ad.numpy.boundary import Flat, is_array, to_value
-from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.handle import is_handle
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.python import as_written
 from flatgrad.layers import changes
@@ -140,7 +140,7 @@ class Layer:
         Returns:
             ``(params, state)``, two nested dicts.
         """
-        if type(rng) is TracedArray:
+        if is_handle(rng):
             return self._init_on_host(rng, dtype)
         rng, dtype = np.random.default_rng(rng), np.dtype(dtype)
         if dtype_kind(dtype) not in "fc":
@@ -155,7 +155,7 @@ class Layer:
                 params[name], state[name] = part.init(rng, dtype)
         return params, state
 
-    def _init_on_host(self, seed: Array, dtype: DTypeLike) -> tuple[Named, Named]:
+    def _init_on_host(self, seed: UserArray, dtype: DTypeLike) -> tuple[Named, Named]:
         """``init`` for a traced seed. Initialisers need a NumPy generator, so they run in a host callback."""
 
         def drawn(own: Array) -> Flat:

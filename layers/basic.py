@@ -10,7 +10,7 @@ from flatgrad.ad import asarray, cond
 from flatgrad.ad.core.dtypes import is_half, widened
 from flatgrad.ad.core.types import Array, Key, Tree
 from flatgrad.ad.numpy import random
-from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.handle import is_handle
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms import debug
 from flatgrad.layers.activations import Activation, checked_activation
@@ -94,7 +94,7 @@ class Embedding(Layer):
         if x.dtype.kind not in "iu":
             raise LayerError(f"{self.label} expected integer indices, found {x.dtype}")
         debug.check_with((x >= 0) & (x < self.n_tokens), self._out_of_range, x)
-        rows = (asarray(table) if type(x) is TracedArray else table)[x.reshape(-1)]
+        rows = (asarray(table) if is_handle(x) else table)[x.reshape(-1)]
         return rows.reshape(*x.shape, table.shape[1]), state
 
     def _out_of_range(self, batch_index: tuple[int, ...], index: int) -> IndexError:

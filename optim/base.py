@@ -15,7 +15,7 @@ from flatgrad.ad.core.device import is_cupy, to_gpu
 from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Array, Scalar, Tree, TreeT
 from flatgrad.ad.numpy.boundary import is_numeric
-from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.handle import is_handle
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.optim.walks import dtype_of, require_untied
@@ -134,7 +134,7 @@ def _checked(name: str, value: Scalar) -> Array:
     if not is_numeric(value) or np.shape(value) or dtype_of(value).kind not in "fiu":
         raise TypeError(f"{name} must be a real number, not {value!r}")
     low, high, allowed = _RANGES.get(name, (-math.inf, math.inf, "a number"))
-    if type(value) is not TracedArray and not low <= value <= high:
+    if not is_handle(value) and not low <= value <= high:
         raise ValueError(f"{name} must be {allowed}, not {value}")
     return np.multiply(value, 1, dtype=np.float64)
 

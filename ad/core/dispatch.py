@@ -5,22 +5,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.types import (
-    Array,
-    ArrayLike,
-    AxisLike,
-    DTypeLike,
-    Index,
-    Params,
-    PassesForArray,
-    ShapeLike,
-    Value,
-)
+from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, DTypeLike, Index, Params, ShapeLike, Value
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Role = Literal["value", "creates", "handles"]
@@ -147,7 +137,7 @@ def _one_or_many(args: tuple[object, ...]) -> object:
     return args[0] if len(args) == 1 else args
 
 
-class ArrayMethods(PassesForArray):
+class ArrayMethods:
     """The interface of an ndarray, shared by the immutable traced value and the array that users hold."""
 
     __slots__ = ()
@@ -243,7 +233,7 @@ class ArrayMethods(PassesForArray):
     def reshape(self, *shape: ShapeLike, **kwargs: object) -> Array:
         return self._apply(REGISTRY[np.reshape], (self, _one_or_many(shape)), kwargs)
 
-    def transpose(self, *axes: AxisLike) -> Array:
+    def transpose(self, *axes: AxisLike | np.ndarray) -> Array:
         return self._apply(REGISTRY[np.transpose], (self, _one_or_many(axes) if axes else None), {})
 
     def astype(self, dtype: DTypeLike, **kwargs: object) -> Array:
@@ -255,7 +245,7 @@ class ArrayMethods(PassesForArray):
     def flatten(self, order: str = "C") -> Array:
         return self.ravel(order).copy()
 
-    def conj(self, out: Array | None = None) -> Array:
+    def conj(self, out: Array | None = None) -> Array | Self:
         return np.conjugate(self, out) if self.dtype.kind == "c" or out is not None else self
 
     def compress(self, condition: ArrayLike, *args: object, **kwargs: object) -> Array:

@@ -4,6 +4,8 @@ import sys
 
 import numpy as np
 
+from flatgrad.ad.core.types import ArrayT
+
 FLOAT32 = np.dtype(np.float32)
 
 
@@ -22,7 +24,7 @@ def is_half(dtype: object) -> bool:
     return getattr(dtype, "char", "") == "e" or is_bfloat16(dtype)
 
 
-def widened(x: np.ndarray) -> np.ndarray:
+def widened(x: ArrayT) -> ArrayT | np.ndarray:
     """A half-precision array as float32, in which it is summed. Anything else stays as it is."""
     return x.astype(FLOAT32) if is_half(getattr(x, "dtype", None)) else x
 

@@ -104,9 +104,11 @@ class Elementwise(Primitive):
 
         def pullback(g: Value) -> Cotangents:
             parts: list[Value | None] = [None] * count
-            is_flat = type(g) is np.ndarray and g.size > _FILLED and not any(g.strides)  # as the cotangent of a sum is
+            is_flat, factor = False, g
+            if type(g) is np.ndarray and g.size > _FILLED and not any(g.strides):  # as the cotangent of a sum is
+                is_flat, factor = True, g.flat[0]
             for i, shape, dtype in wanted:
-                if (part := self._times(g.flat[0] if is_flat else g, i, kept, True)) is not None:
+                if (part := self._times(factor, i, kept, True)) is not None:
                     parts[i] = converted(sum_to(broadcasted(part, g.shape) if is_flat else part, shape), dtype)
             return parts
 

@@ -5,7 +5,7 @@ primitives/kinks.py and primitives/special_points/ use this history to correct t
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 
@@ -57,6 +57,9 @@ class Differentiating(Trace):
         self._forget()
         super().__exit__(*details)
 
+    def owns(self, value: Value) -> TypeGuard[Numbered]:
+        return isinstance(value, Numbered) and value.owner is self
+
     def _forget(self) -> None:
         self.steps: list[Step] = []
         self._makers: dict[int | None, Step] = {}
@@ -77,7 +80,7 @@ class Differentiating(Trace):
         if not isinstance(out, Numbered) or out.owner is not self:
             self.decisions += primitive.name != "stop_gradient"
             if primitive.multiple:
-                self.steps.append((primitive, sources, params, [x.slot if self.owns(x) else None for x in out]))  # type: ignore[union-attr]
+                self.steps.append((primitive, sources, params, [x.slot if self.owns(x) else None for x in out]))
             return out
         self.steps.append((primitive, sources, params, [out.slot]))
         if not out.slot % _CHARGED_EVERY:

@@ -3,13 +3,20 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from flatgrad.ad.core.dtypes import FLOAT32, is_half
 from flatgrad.ad.core.tracing import ArrayType, Primitive, or_zeros, repeated, type_of
-from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Shape, Tangents, Value, Values, VjpResult
+from flatgrad.ad.core.types import ArrayT, Cotangents, Flags, JvpResult, Shape, Tangents, Value, Values, VjpResult
+
+
+class _MoveAxis(Protocol):
+    def __call__(self, a: ArrayT, source: int | Sequence[int], destination: int | Sequence[int], /) -> ArrayT: ...
+
+
+moveaxis = cast(_MoveAxis, np.moveaxis)  # NumPy's stub admits only an ndarray
 
 
 def batch_size(args: Values, batched: Flags) -> int:

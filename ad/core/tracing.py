@@ -1,7 +1,7 @@
 """Traced values, traces, primitives, and the one point where a primitive meets its interpreter.
 
 A *value* is immutable: a NumPy array or scalar that nobody will write to, or a Tracer. Everything below the
-array that users hold (see handle.py) works on values.
+array that users hold (see types.py) works on values.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeGuard
 
 import numpy as np
 
@@ -60,7 +60,7 @@ def zeros(of: ArrayType) -> Value:
     return repeated(of.dtype.type(0), of.shape)
 
 
-def repeated(number: np.generic | Value, shape: Shape) -> Value:
+def repeated(number: np.generic | np.ndarray, shape: Shape) -> np.ndarray:
     """``np.broadcast_to`` for a NumPy scalar, ten times faster."""
     return np.ndarray(shape, number.dtype, number, strides=(0,) * len(shape)) if shape else number  # type: ignore[return-value]
 
@@ -146,7 +146,7 @@ class Trace:
     def process(self, primitive: "Primitive", args: Values, params: Params) -> Any:
         raise NotImplementedError
 
-    def owns(self, value: Value) -> bool:
+    def owns(self, value: Value) -> "TypeGuard[Tracer]":
         return isinstance(value, Tracer) and value.owner is self
 
     def admits(self, storage: object) -> bool:
@@ -212,7 +212,7 @@ class Tracer(ArrayMethods):
     def __index__(self) -> int:
         return operator.index(concrete(self, TO_COUNT))
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:  # type: ignore[override]
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         raise refuse("passes a traced value where only a plain array is supported")
 
     def __repr__(self) -> str:

@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-Tree = Any
+from flatgrad.ad.core.types import Tree
 
 # A node's meta is whatever its Kind needs, besides the children, to rebuild it.
-_Flatten = Callable[[Any], tuple[Iterable[Tree], Hashable]]
+_Flatten = Callable[[Any], tuple[Iterable[Any], Hashable]]
 _Unflatten = Callable[[Any, Sequence[Any]], Tree]
 _Names = Callable[[Any], Sequence[Hashable]]
 NodeTest = Callable[[Any], bool]

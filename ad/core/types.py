@@ -1,7 +1,15 @@
 """The names that annotations use. They tell a reader and the type checker what is passed, and do nothing at run time.
 
-NumPy hands its functions over to a traced value, so to the checker a traced value, a CuPy array and a NumPy scalar
-all pass for the ``np.ndarray`` that they stand for. Only ``isinstance`` tells them apart, with the real classes.
+Inside the engine the checker tells three kinds of array apart:
+
+- A *plain array*, ``np.ndarray``, has numbers in memory. CuPy's arrays and NumPy's scalars are given this type too.
+- A *value*, ``Value``, is what primitives and their rules compute on: a plain array that nobody will write to, or a
+  ``Tracer``. ``concrete`` turns one into a plain array.
+- A *handle*, ``TracedArray``, is the mutable array that the user's code holds under a transform. It refers to a value
+  but is not one. ``UserArray`` is a handle or a plain array. ``to_value`` and ``to_user`` convert each way.
+
+Public signatures say ``Array``, which is ``np.ndarray``, because a user treats a handle as one. NumPy's own stubs also
+say ``np.ndarray`` or ``Any`` for the result of a function such as ``np.sin``, even where it is traced.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,9 +21,13 @@ from numpy.typing import ArrayLike as ArrayLike
 from numpy.typing import DTypeLike as DTypeLike
 
 if TYPE_CHECKING:
-    PassesForArray: TypeAlias = np.ndarray
-else:
-    PassesForArray = object  # the last base of a class whose instances stand for arrays
+    from flatgrad.ad.core.tracing import Tracer
+    from flatgrad.ad.numpy.handle import TracedArray
+
+    Value: TypeAlias = np.ndarray | Tracer
+    UserArray: TypeAlias = np.ndarray | TracedArray
+else:  # Those modules import this one, and a forward reference would not resolve in the modules that use the alias.
+    Value = UserArray = np.ndarray
 
 # What users hold and pass. ArrayLike is whatever np.asarray reads, and DTypeLike whatever np.dtype does.
 Array: TypeAlias = np.ndarray  # plain, traced or on a GPU; it may be written to
@@ -35,7 +47,8 @@ Tree: TypeAlias = object
 TreeT = TypeVar("TreeT")
 
 # What the engine computes on.
-Value: TypeAlias = np.ndarray  # immutable: a Tracer, or a NumPy array or scalar that nobody will write to
+# For a function that gives a plain array, a value or a handle according to which it is given.
+ArrayT = TypeVar("ArrayT", bound="Value | UserArray")
 Values: TypeAlias = Sequence[Value]
 Operand: TypeAlias = Value | np.generic | complex  # a value, or a number that has yet to be given a dtype
 Flags: TypeAlias = Sequence[bool]  # one for each of some values

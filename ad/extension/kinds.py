@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad.core.graph import Node
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather
@@ -133,7 +134,7 @@ def kind_operands(node: Node, operands: Values) -> Values:
     if "axes" not in node.params:
         return operands
     axes = node.params["axes"]
-    return [np.moveaxis(operands[0], axes, range(-len(axes), 0)).reshape(*node.outputs[0].shape, -1)]
+    return [moveaxis(operands[0], axes, range(-len(axes), 0)).reshape(*node.outputs[0].shape, -1)]
 
 
 def digest(modes: Value) -> Value:

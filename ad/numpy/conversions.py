@@ -7,7 +7,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -106,7 +106,7 @@ class Conversions(ArrayMethods):
             raise error
         array = np.empty(self.size, object)
         for i, element in enumerate(value.reshape(-1) if self.shape else [value]):
-            array[i] = type(self)(element)
+            array[i] = cast("Callable[[Value], Conversions]", type(self))(element)
             array[i].storage.boxed = True
         self.storage.boxed |= self.scalar  # NumPy stores a scalar from a list as it is, without copying
         return array.reshape(self.shape).copy()

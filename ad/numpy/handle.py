@@ -12,7 +12,7 @@ import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple, ParamSpec, TypeGuard, cast, final
 
 import numpy as np
 
@@ -34,6 +34,7 @@ from flatgrad.ad.core.types import (
     Params,
     Shape,
     ShapeLike,
+    UserArray,
     Value,
 )
 from flatgrad.ad.numpy.conversions import Conversions, complex_in_object_array
@@ -165,6 +166,7 @@ def _inplace(name: str) -> Callable[..., Array]:
     return method
 
 
+@final
 class TracedArray(Conversions):
     """What a transformed function sees in place of an ndarray or a NumPy scalar."""
 
@@ -225,7 +227,7 @@ class TracedArray(Conversions):
     def element_strides(self) -> Shape:
         return layout.contiguous(self.shape) if self.stride is None else self.stride
 
-    @property  # type: ignore[misc]
+    @property
     def strides(self) -> Shape:
         return tuple(stride * self.itemsize for stride in self.element_strides)
 
@@ -294,7 +296,7 @@ class TracedArray(Conversions):
         self[...] = np.partition(self, kth, operator.index(axis), *args, **kwargs)
 
     def put(self, indices: int | Sequence[int] | Array, values: ArrayLike, mode: OutOfBounds = "raise") -> None:
-        np.put(self, indices, values, mode)
+        np.put(cast(Array, self), indices, values, mode)
 
     @property
     def flat(self) -> Any:
@@ -346,7 +348,7 @@ class TracedArray(Conversions):
     def astype(self, dtype: DTypeLike, *args: object, **kwargs: object) -> Array:
         return self._call(REGISTRY[np.astype], _astype, (self, dtype, *args), kwargs)
 
-    def _on_floats(self, name: str, operands: Sequence[Any]) -> Array | None:
+    def _on_floats(self, name: str, operands: Sequence[Any]) -> UserArray | None:
         """The fast path for C-ordered operands of one float dtype, which need neither promotion nor layout tracking."""
         function, dtype, values = REGISTRY[name].on_floats, self.dtype, []
         if function is None or dtype.char not in "fd":
@@ -408,7 +410,7 @@ class TracedArray(Conversions):
 
         return function(*plain(args), **{key: plain(value) for key, value in kwargs.items()})
 
-    def __copy__(self, memo: object = None) -> Array:
+    def __copy__(self, memo: object = None) -> UserArray:
         return TracedArray(self.value) if self.scalar else self.copy("K")
 
     __deepcopy__ = __copy__
@@ -419,6 +421,11 @@ class TracedArray(Conversions):
     __ilshift__, __irshift__ = _inplace("left_shift"), _inplace("right_shift")
     real = property(lambda self: np.real(self), lambda self, new: np.real(self).fill(new))
     imag = property(lambda self: np.imag(self), lambda self, new: np.imag(self).fill(new))
+
+
+def is_handle(x: object) -> TypeGuard[TracedArray]:
+    """Whether ``x`` is a handle. For code whose public signature calls it an ``Array``."""
+    return type(x) is TracedArray
 
 
 def _astype(

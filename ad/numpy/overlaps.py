@@ -4,6 +4,8 @@ It is between overlapping one-dimensional views whose strides differ but have th
 elements that it has just written, and this module reproduces that.
 """
 
+from typing import cast
+
 import numpy as np
 
 from flatgrad.ad.core.types import Value
@@ -15,7 +17,7 @@ def _views(memory: np.ndarray, paths: list[tuple[Hop, ...]]) -> list[np.ndarray]
     for path in paths:
         view = memory
         for step in path:
-            view = step.get(view)
+            view = cast(np.ndarray, step.get(view))
         views.append(view)
     return views
 

@@ -10,7 +10,7 @@ from flatgrad.ad.core import shapes
 from flatgrad.ad.core.graph import Atom, Node, Stage, Staged, Var
 from flatgrad.ad.core.types import Array, Value
 from flatgrad.ad.numpy.boundary import to_user
-from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.handle import is_handle
 from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, add
 from flatgrad.ad.primitives.indexing import slice_, update
 
@@ -19,7 +19,7 @@ _MAX_DEPTH = 32  # operations to look through, besides writes
 
 def parts_of(vector: Array, spans: Sequence[tuple[int, int]]) -> list[Array]:
     """``vector[..., start:stop]`` for each span, to be read only."""
-    if type(vector) is not TracedArray or vector.ndim != 1 or not isinstance(vector.value, Staged):
+    if not is_handle(vector) or vector.ndim != 1 or not isinstance(vector.value, Staged):
         return [vector[..., start:stop] for start, stop in spans]
     slicer = _Slicer()
     return [to_user(slicer.cut(vector.value, range(*span))) for span in spans]

@@ -4,15 +4,15 @@ The cipher is that of Salmon et al., "Parallel random numbers: as easy as 1, 2, 
 integer arithmetic only, so every backend gives the same bits. Saved keys rely on the stream: it must never change.
 """
 
-import functools
 import math
 import operator
+from typing import cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from flatgrad.ad.core.dtypes import finfo, is_half
-from flatgrad.ad.core.shapes import broadcasts
+from flatgrad.ad.core.shapes import broadcasts, moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, ShapeLike, Value
 from flatgrad.ad.numpy.functions.shapes import as_shape
 from flatgrad.ad.numpy.handle import on_values
@@ -35,7 +35,7 @@ def threefry(key: Value, x: Value | np.uint32, y: Value) -> tuple[Value, Value]:
     return x, y
 
 
-def _checked(key: Key) -> Value:
+def _checked(key: Value) -> Value:
     if isinstance(key, int | np.random.Generator) or (key := asvalue(key)).shape != (2,) or key.dtype != np.uint32:
         found = f"{key.dtype} of shape {key.shape}" if hasattr(key, "dtype") else type(key).__name__
         raise TypeError(
@@ -45,7 +45,7 @@ def _checked(key: Key) -> Value:
     return key
 
 
-def _blocks(key: Key, shape: Shape, stream: int = 0) -> tuple[Value, Value]:
+def _blocks(key: Value, shape: Shape, stream: int = 0) -> tuple[Value, Value]:
     """Two flat arrays with a random word per element."""
     key = _checked(key)
     if min(shape, default=0) < 0 or math.prod(shape) > 2**32:
@@ -89,7 +89,10 @@ def _unit(key: Key, shape: Shape, dtype: np.dtype, stream: int = 0) -> Value:
 
 
 def _polynomial(coefficients: list[float], x: Value) -> Value:
-    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+    total = coefficients[-1] * x + coefficients[-2]
+    for c in coefficients[-3::-1]:
+        total = total * x + c
+    return total
 
 
 def _log(x: Value) -> Value:
@@ -239,6 +242,8 @@ def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = float) -> Array:
         (2, 3)
     """
     shape, dtype = as_shape(shape), float_dtype(dtype)
+    radial: Value
+    angular: Value
     if dtype != np.float64:
         radial, angular = (_fraction(word).reshape(shape) for word in _blocks(key, shape))
     else:
@@ -254,7 +259,7 @@ def _box_muller(radial: Value, angular: Value) -> Value:
 @on_values
 def normal_at(key: Key, x: Array, y: Array) -> Array:
     """The float32 standard normal number of each block ``(x, y)``. The words are uint32, and broadcast."""
-    return _box_muller(*map(_fraction, threefry(_checked(key), x, y)))
+    return cast(Array, _box_muller(*map(_fraction, threefry(_checked(key), x, y))))
 
 
 @on_values
@@ -380,7 +385,7 @@ def categorical(
         >>> fg.random.categorical(fg.random.key(0), np.array([0.0, -np.inf, 50.0]), shape=(3,))
         array([2, 2, 2])
     """
-    logits = np.moveaxis(asvalue(logits), axis, -1).astype(np.float64)
+    logits = moveaxis(asvalue(logits), axis, -1).astype(np.float64)
     *batch, classes = logits.shape
     sizes: Shape = tuple(batch) if shape is None else as_shape(shape)
     if not classes:
@@ -394,4 +399,4 @@ def categorical(
     count = math.prod(sizes[:added])
     if count > classes:
         raise ValueError(f"without replacement, {classes} classes cannot give {count} draws")
-    return np.moveaxis(np.argsort(-scores, axis=-1, kind="stable")[..., :count], -1, 0).reshape(sizes)[()]
+    return moveaxis(np.argsort(-scores, axis=-1, kind="stable")[..., :count], -1, 0).reshape(sizes)[()]

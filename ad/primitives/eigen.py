@@ -17,7 +17,7 @@ _REPEATED = (
 )
 
 
-def _errors(a: Value, v: Value, left: Value) -> Value:
+def _errors(a: np.ndarray, v: np.ndarray, left: np.ndarray) -> np.ndarray:
     """How far each eigenvalue moves if the entries lose the last quarter of their digits.
 
     It is invariant to balancing.
@@ -25,7 +25,7 @@ def _errors(a: Value, v: Value, left: Value) -> Value:
     return np.finfo(a.dtype).eps ** 0.75 * np.sum((np.abs(left) @ np.abs(a)) * np.abs(v.T), -1)
 
 
-def _left_vectors(a: Value, w: Value, v: Value) -> Value:
+def _left_vectors(a: np.ndarray, w: np.ndarray, v: np.ndarray) -> np.ndarray:
     """The left eigenvectors, normalised as the rows of inv(V) would be, for a matrix whose V is (nearly) singular."""
     import scipy.linalg
 
@@ -34,7 +34,7 @@ def _left_vectors(a: Value, w: Value, v: Value) -> Value:
     return rows / np.sum(rows * v.T, -1, keepdims=True)
 
 
-def _decomposed(a: Value) -> tuple[Value, ...]:
+def _decomposed(a: np.ndarray) -> tuple[np.ndarray, ...]:
     w, v = (x.astype(np.result_type(a.dtype, 1j)) for x in np.linalg.eig(a))
     gaps = np.min(np.abs(w[:, None] - w) + np.diag(np.full(len(w), np.inf)), -1, initial=np.inf)
     with np.errstate(all="ignore"):
@@ -57,7 +57,7 @@ class Eig(Decomposition):
 
     name = "eig"
 
-    def evaluate(self, a: Value) -> list[Value]:
+    def evaluate(self, a: np.ndarray) -> list[np.ndarray]:
         results = [np.empty(t.shape, t.dtype) for t in self.infer(ArrayType(a.shape, a.dtype))]
         for index in np.ndindex(a.shape[:-2]):
             for result, part in zip(results, _decomposed(a[index]), strict=True):
@@ -103,7 +103,7 @@ class Eigvals(Stacked):
 
     name = "eigvals"
 
-    def evaluate(self, a: Value) -> Value:
+    def evaluate(self, a: np.ndarray) -> np.ndarray:
         return np.linalg.eigvals(a).astype(np.result_type(a.dtype, 1j))
 
     def infer(self, a: ArrayType) -> ArrayType:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad.core.types import Value
+from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.elementwise import Elementwise
 
 Orders = tuple[int, ...]  # how often each parameter is differentiated
@@ -25,7 +25,7 @@ _WEIGHTS = _STEP * np.pi / 2 * np.cosh(_GRID) * _NODES
 _BLOCK = 1024  # elements integrated at a time
 
 
-def _factor(orders: Orders, logs: list[Value], parameters: list[Value], polygamma: Polygamma) -> Value:
+def _factor(orders: Orders, logs: Values, parameters: list[Value], polygamma: Polygamma) -> Value:
     """The derivative of the density divided by the density. ``logs`` are log t and, for beta, log(1 - t)."""
 
     @functools.cache

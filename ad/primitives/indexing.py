@@ -45,7 +45,7 @@ def as_index(region: Region) -> tuple[int | slice, ...]:
     )
 
 
-def _writable(x: Value, inplace: bool) -> Value:
+def _writable(x: np.ndarray, inplace: bool) -> np.ndarray:
     return np.array(x) if isinstance(x, np.generic) else x if inplace else x.copy()
 
 
@@ -53,7 +53,7 @@ class Slice(Linear):
     name = "slice"
     cheap = view = True
 
-    def evaluate(self, x: Value, region: Region) -> Value:
+    def evaluate(self, x: np.ndarray, region: Region) -> np.ndarray:
         return x[as_index(region)]
 
     def infer(self, x: ArrayType, region: Region) -> ArrayType:
@@ -101,7 +101,7 @@ class _Write(Primitive):
 class Update(_Write):
     name = "update"
 
-    def evaluate(self, x: Value, new: Value, region: Region, add: bool, inplace: bool = False) -> Value:
+    def evaluate(self, x: np.ndarray, new: np.ndarray, region: Region, add: bool, inplace: bool = False) -> np.ndarray:
         x = _writable(x, inplace)
         if add:
             x[as_index(region)] += new
@@ -118,7 +118,7 @@ class Update(_Write):
         return self(x, new, region=(range(size), *region), add=add, inplace=inplace and batched[0])
 
 
-def _leading(x: Value, axes: Shape) -> Value:
+def _leading(x: np.ndarray, axes: Shape) -> np.ndarray:
     """A view of ``x`` with these axes first."""
     if axes == tuple(range(len(axes))):
         return x
@@ -163,7 +163,7 @@ class Gather(Primitive):
         joined = concatenate(*parts, axis=axis) if len(parts) > 1 else parts[0]
         return transposed(joined, [axis, *range(axis), *range(axis + 1, x.ndim)])
 
-    def evaluate(self, x: Value, *indices: Value, axes: Shape) -> Value:
+    def evaluate(self, x: np.ndarray, *indices: np.ndarray, axes: Shape) -> np.ndarray:
         picked = _leading(x, axes)[indices]
         return picked.copy() if picked.shape and not indices[0].shape else picked
 
@@ -203,7 +203,9 @@ class Scatter(_Write):
 
     name = "scatter"
 
-    def evaluate(self, x: Value, new: Value, *indices: Value, axes: Shape, add: bool, inplace: bool = False) -> Value:
+    def evaluate(
+        self, x: np.ndarray, new: np.ndarray, *indices: np.ndarray, axes: Shape, add: bool, inplace: bool = False
+    ) -> np.ndarray:
         x = _writable(x, inplace)
         if not add:
             _leading(x, axes)[indices] = new

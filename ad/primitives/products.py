@@ -27,7 +27,7 @@ class MatMul(Primitive):
     name = "matmul"
     total = True
 
-    def evaluate(self, a: Value, b: Value) -> Value:
+    def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.matmul(widened(a), widened(b)).astype(a.dtype) if is_half(a.dtype) else np.matmul(a, b)
 
     def infer(self, a: ArrayType, b: ArrayType) -> ArrayType:

@@ -26,7 +26,7 @@ class Extremum(_Reduction):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def evaluate(self, x: Value, axes: Shape) -> Value:
+    def evaluate(self, x: np.ndarray, axes: Shape) -> np.ndarray:
         return getattr(x, self.name)(axes)
 
     def _shares(self, x: Value, out: Value, axes: Shape) -> Value:
@@ -47,7 +47,7 @@ class Extremum(_Reduction):
 class Product(_Reduction):
     name = "prod"
 
-    def evaluate(self, x: Value, axes: Shape) -> Value:
+    def evaluate(self, x: np.ndarray, axes: Shape) -> np.ndarray:
         return widened(x).prod(axes).astype(x.dtype) if is_half(x.dtype) else x.prod(axes, x.dtype)
 
     def jvp(self, args: Values, tangents: Values, axes: Shape) -> JvpResult:
@@ -74,7 +74,7 @@ class ArgExtremum(Primitive):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def evaluate(self, x: Value) -> Value:
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
         return getattr(x, self.name)(-1)
 
     def infer(self, x: ArrayType) -> ArrayType:

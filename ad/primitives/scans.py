@@ -121,7 +121,7 @@ class Running(Stacked):
     def __init__(self, ufunc: np.ufunc, weights: Weights | None = None, compiled: bool = True) -> None:
         self.name, self.ufunc, self.weights, self.compiled = f"running_{ufunc.__name__}", ufunc, weights, compiled
 
-    def evaluate(self, x: Value) -> Value:
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
         wide = widened(x)
         return self.ufunc.accumulate(wide, -1, wide.dtype).astype(x.dtype, copy=False)
 

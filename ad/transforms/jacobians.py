@@ -48,7 +48,7 @@ def _apply_to_basis(linear: FlatFunction, sources: Values, split_complex: bool) 
     results = batch_flat(linear, stacked, [True] * len(stacked), size=edges[-1])[0]
     blocks: Blocks = []
     for (k, unit), start, stop in zip(units, edges, edges[1:], strict=False):
-        row = [r[start:stop].reshape(sources[k].shape + r.shape[1:]) for r in results]
+        row: list[Value] = [r[start:stop].reshape(sources[k].shape + r.shape[1:]) for r in results]
         blocks.append(row if unit == 1 else list(map(make_complex, blocks.pop(), row)))
     return blocks
 

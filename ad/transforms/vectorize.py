@@ -12,7 +12,7 @@ from flatgrad.ad.core.device import is_traced, require_one_device
 from flatgrad.ad.core.errors import OuterEffect, TraceError, user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.replay import EffectLog
-from flatgrad.ad.core.shapes import with_batch
+from flatgrad.ad.core.shapes import moveaxis, with_batch
 from flatgrad.ad.core.types import Tree, Value
 from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_numeric, require_unbatched, to_user
 from flatgrad.ad.primitives.control.batching import batch_flat
@@ -188,7 +188,7 @@ def vmap(
             )
             return outputs[-1].values
 
-        stacks = [np.moveaxis(v, axis, 0) if axis else v for v, axis in zip(inputs.values, axes, strict=True)]
+        stacks = [moveaxis(v, axis, 0) if axis else v for v, axis in zip(inputs.values, axes, strict=True)]
 
         def one_by_one() -> tuple[list[Value], list[bool]]:
             outputs.clear()
@@ -225,7 +225,7 @@ def vmap(
             if axis is not None:
                 stacked = with_batch(values[position], flag, size)
                 values[position] = (
-                    np.moveaxis(stacked, 0, normalize_axis_index(axis, stacked.ndim, "out_axes")) if axis else stacked
+                    moveaxis(stacked, 0, normalize_axis_index(axis, stacked.ndim, "out_axes")) if axis else stacked
                 )
             elif flag:
                 raise ValueError(

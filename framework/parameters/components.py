@@ -11,7 +11,7 @@ from flatgrad.ad.core import concrete, is_concrete, tree
 from flatgrad.ad.core.dispatch import REGISTRY, is_sparse
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Params, Tree
 from flatgrad.ad.numpy.boundary import is_array, is_numeric
-from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.handle import is_handle
 from flatgrad.parameters.axes import Axes, Constant, Member, Place, Slot
 from flatgrad.parameters.packing import as_array, checked, list_shape, named_tree, pack, read, write
 
@@ -271,7 +271,7 @@ class ComponentArray:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         caller = sys._getframe(1)
-        if type(self.data) is TracedArray and caller.f_globals.get("__name__", "").startswith("scipy.sparse."):
+        if is_handle(self.data) and caller.f_globals.get("__name__", "").startswith("scipy.sparse."):
             stand_in = REGISTRY["sparse conversion"].function(self.data, caller)  # makes matrix @ self defer to us
             if stand_in is not None:
                 return stand_in
@@ -310,7 +310,7 @@ class ComponentArray:
     def __repr__(self) -> str:
         if not is_array(self.data) or self.shape[-1:] != (self.axes.size,):
             return f"ComponentArray({self.data!r}, {self.axes})"
-        data: Any = self.data.value if type(self.data) is TracedArray else self.data
+        data: Any = self.data.value if is_handle(self.data) else self.data
         data, first, rows = concrete(data) if is_concrete(data) else None, dict[Place, str](), []
         for path, place in zip(self.axes.structure.paths(), self.axes.places, strict=True):
             if isinstance(place, Constant):

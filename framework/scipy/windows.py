@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import Operand, Value
+from flatgrad.ad.core.shapes import moveaxis
+from flatgrad.ad.core.types import Operand, Value, Values
 from flatgrad.ad.numpy.functions.ufuncs import promoted
 from flatgrad.ad.primitives.convolution import convolution
 from flatgrad.scipy.operands import pick
@@ -33,14 +34,16 @@ def extended(x: Value, widths: Sequence[tuple[int, int]], mode: str, fill: Opera
     """``x`` with this many more entries before and after each axis."""
     for axis, (before, after) in enumerate(widths):
         if before or after:
-            rows, n = np.moveaxis(x, axis, 0), x.shape[axis]
+            rows, n = moveaxis(x, axis, 0), x.shape[axis]
             if mode in ("constant", "grid-constant"):
-                edges = [np.broadcast_to(promoted(fill, x)[0], (count, *rows.shape[1:])) for count in (before, after)]
+                edges: Values = [
+                    np.broadcast_to(promoted(fill, x)[0], (count, *rows.shape[1:])) for count in (before, after)
+                ]
             else:
                 edges = [
                     pick(rows, folded(places, n, mode)) for places in (np.arange(-before, 0), n + np.arange(after))
                 ]
-            x = np.concatenate([np.moveaxis(edges[0], 0, axis), x, np.moveaxis(edges[1], 0, axis)], axis)
+            x = np.concatenate([moveaxis(edges[0], 0, axis), x, moveaxis(edges[1], 0, axis)], axis)
     return x
 
 
@@ -63,7 +66,7 @@ def window_sums(x: Value, weights: Value, skips_zeros: bool = False) -> Value:
         return sum(terms[1:], terms[0])
     longest = int(np.argmax(weights.shape))
     if weights.shape[-1] < weights.shape[longest]:
-        return np.moveaxis(window_sums(np.moveaxis(x, longest, -1), np.moveaxis(weights, longest, -1)), -1, longest)
+        return moveaxis(window_sums(moveaxis(x, longest, -1), moveaxis(weights, longest, -1)), -1, longest)
     # Convolve each row of weights with the rows of x laid end to end, and drop the results that span two rows.
     m, length = weights.shape[-1], math.prod(shape[:-1]) * x.shape[-1]
     terms = [

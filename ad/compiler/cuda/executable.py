@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -27,7 +27,9 @@ _SLOT = 32  # bytes for a scalar from the host, enough for any dtype
 
 
 def as_cupy(value: Value) -> Array:
-    return value.array if type(value) is Resident else value if is_cupy(value) else to_gpu(np.asarray(value))
+    return (
+        value.array if type(value) is Resident else cast(Array, value) if is_cupy(value) else to_gpu(np.asarray(value))
+    )
 
 
 def _on_device(value: Value) -> Any:

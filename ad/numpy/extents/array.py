@@ -11,7 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from flatgrad.ad.core import ArrayType, refuse, state, tree, type_of
 from flatgrad.ad.core.errors import AbsentAttributeError
 from flatgrad.ad.core.graph import Closure, stage
-from flatgrad.ad.core.shapes import inverse, reshaped, transposed
+from flatgrad.ad.core.shapes import inverse, moveaxis, reshaped, transposed
 from flatgrad.ad.core.types import Array, Params, Shape, Value, Values
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents.lengths import (
@@ -176,7 +176,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
             def one(k: Value) -> Value:
                 return element(*rest[:moving_before], as_value(least(k, length - 1)), *rest[moving_before:])
 
-            return np.moveaxis(sweep([size]).tabulated(one, [size], of), 0, axis - moving_before)
+            return moveaxis(sweep([size]).tabulated(one, [size], of), 0, axis - moving_before)
 
         return RunTimeArray.of(computed([*self.lengths[:axis], size, *self.lengths[axis + 1 :]], along, [self]))
 
@@ -306,7 +306,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
         return f"<{self.dtype}[{', '.join('?' if is_traced(n) else str(n) for n in self.lengths)}] of traced length>"
 
 
-AnyArray: TypeAlias = RunTimeArray | Array  # to the type checker, a traced scalar is an Array too
+AnyArray: TypeAlias = RunTimeArray | Array
 
 
 def unsupported(does: str) -> NoReturn:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from flatgrad.ad.core import ArrayType, is_inexact
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.shapes import broadcasted
+from flatgrad.ad.core.shapes import broadcasted, moveaxis
 from flatgrad.ad.core.types import Array, AxisLike, DTypeLike, Scalar, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents.array import TABLE, AnyArray, Dim, RunTimeArray, computed, unsupported
@@ -18,7 +18,7 @@ from flatgrad.ad.numpy.extents.lengths import as_value, bound, count_of, has_bou
 from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.extents.subscripts import assign, nonzero
 from flatgrad.ad.numpy.functions.creation import asarray
-from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.handle import TracedArray, is_handle
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, same, with_fact
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import require
@@ -135,7 +135,7 @@ def _ufunc(ufunc: np.ufunc, method: str, *inputs: AnyArray, out: Sequence[AnyArr
 
 
 def _sample(x: AnyArray) -> AnyArray:
-    if type(x) is TracedArray and getattr(x.value, "weak", False):
+    if is_handle(x) and getattr(x.value, "weak", False):
         return x.dtype.type(1).item()
     return np.ones(1, x.dtype) if hasattr(x, "dtype") else x
 
@@ -299,7 +299,7 @@ def _joined(first: AnyArray, second: AnyArray, axis: int) -> AnyArray:
     if buffer is not None and not b.moving and a.dtype == dtype and fact_of(total).high <= buffer.shape[axis]:
         lengths = [total if k == axis else n for k, n in enumerate(a.lengths)]
         if all(k == axis or n == buffer.shape[k] for k, n in enumerate(lengths)):  # it grows in place
-            rows = np.moveaxis(converted(b.frozen()(), dtype), axis, 0)
+            rows = moveaxis(converted(b.frozen()(), dtype), axis, 0)
             longer = scatter(buffer, rows, as_value(split) + np.arange(len(rows)), axes=(axis,), add=False)
             return RunTimeArray.of(TracedArray(longer), lengths)
     parts = [

@@ -4,11 +4,11 @@ import contextlib
 import math
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, is_concrete, state, zeros
+from flatgrad.ad.core import ArrayType, Tracer, is_concrete, state, zeros
 from flatgrad.ad.core.errors import NeedsValueError, user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, Shape, Value, Values
@@ -26,7 +26,7 @@ from flatgrad.ad.numpy.extents.lengths import (
     sweep,
 )
 from flatgrad.ad.numpy.extents.stores import store
-from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted
+from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted, is_handle
 from flatgrad.ad.numpy.integers import INT64, Fact, Integer, fact_of, integer, same, with_fact, within
 from flatgrad.ad.primitives.effects import Guard, in_batch, require
 from flatgrad.ad.primitives.elementwise import converted
@@ -60,7 +60,7 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
 
     The result is cached on the mask, so that its uses have provably equal lengths.
     """
-    if type(mask) is TracedArray and (kept := getattr(mask.value, "fact", None)) and kept[0] is state.stage:
+    if is_handle(mask) and (kept := getattr(mask.value, "fact", None)) and kept[0] is state.stage:
         return tuple(array.copy() for array in kept[1])
     array = RunTimeArray.of(mask)
     lengths = array.lengths
@@ -84,8 +84,8 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
         return computed([count], lambda k: with_fact(converted(gather(buffer, k, axes=(0,)), INT64), fact), [])
 
     found = tuple(map(positions, buffers, sizes))
-    if type(mask) is TracedArray and _is_traced(mask):
-        mask.value.fact = state.stage, tuple(array.copy() for array in found)  # type: ignore[attr-defined]
+    if is_handle(mask) and _is_traced(mask):
+        cast(Tracer, mask.value).fact = state.stage, tuple(array.copy() for array in found)
     return found
 
 

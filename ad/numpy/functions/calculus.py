@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from flatgrad.ad.core.dispatch import implements
-from flatgrad.ad.core.shapes import broadcasted
+from flatgrad.ad.core.shapes import broadcasted, moveaxis
 from flatgrad.ad.core.types import ArrayLike, AxisLike, Scalar, Value
 from flatgrad.ad.numpy.functions.indexing import along
 from flatgrad.ad.numpy.functions.joining import with_rank
@@ -78,7 +78,7 @@ def gradient(
     if edge_order not in (1, 2):
         raise ValueError("edge_order must be 1 or 2")
     pairs = zip(axes, spacings, strict=True)
-    slopes = tuple(np.moveaxis(_slope(np.moveaxis(f, i, 0), spacing, edge_order), 0, i) for i, spacing in pairs)
+    slopes = tuple(moveaxis(_slope(moveaxis(f, i, 0), spacing, edge_order), 0, i) for i, spacing in pairs)
     return slopes[0] if len(slopes) == 1 else slopes
 
 
@@ -151,9 +151,10 @@ def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:
     return powers if increasing else powers[:, ::-1]
 
 
-def _aligned(a1: ArrayLike, a2: ArrayLike) -> list[Value]:
+def _aligned(a1: ArrayLike, a2: ArrayLike) -> tuple[Value, Value]:
     pair = _vectors(a1, a2)
-    return [np.pad(p, (max(map(len, pair)) - len(p), 0)) for p in pair]
+    first, second = (np.pad(p, (max(map(len, pair)) - len(p), 0)) for p in pair)
+    return first, second
 
 
 implements(np.polyadd)(lambda a1, a2: np.add(*_aligned(a1, a2)))

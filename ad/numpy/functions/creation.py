@@ -11,7 +11,8 @@ import numpy as np
 from flatgrad.ad.core import TO_COUNT, Tracer, concrete, is_inexact, state
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Tree, Value
+from flatgrad.ad.core.shapes import moveaxis
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Tree, UserArray, Value
 from flatgrad.ad.numpy.functions.indexing import replaced
 from flatgrad.ad.numpy.functions.mixed import follow
 from flatgrad.ad.numpy.functions.shapes import as_shape, astype, laid_out
@@ -32,39 +33,41 @@ def _filled(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None, de
 @implements(np.full, role="handles")
 def full(
     shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None = None, order: str = "C", *, device: object = None
-) -> Array:
+) -> UserArray:
     result = laid_out(_new_array(_filled(shape, fill_value, dtype, device)), None, order)
     return follow("full", [fill_value], result) if dtype is None else result
 
 
 @implements(np.full_like, role="handles")
 def full_like(
-    a: Array,
+    a: UserArray | Tracer,
     fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
     order: str = "K",
     *,
     shape: ShapeLike | None = None,
     device: object = None,
-) -> Array:
+) -> UserArray | Tracer:
     value = _filled(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, device)
     return value if isinstance(a, Tracer) else laid_out(_new_array(value), a, order)
 
 
 def _filled_with(number: int, plain: list[Callable[..., Array]], like: list[Callable[..., Array]]) -> None:
     @implements(*plain, role="handles")
-    def filled(shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C", *, device: object = None) -> Array:
+    def filled(
+        shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C", *, device: object = None
+    ) -> UserArray:
         return full(shape, number, np.dtype(dtype), order, device=device)
 
     @implements(*like, role="handles")
     def filled_like(
-        a: Array,
+        a: UserArray | Tracer,
         dtype: DTypeLike | None = None,
         order: str = "K",
         *,
         shape: ShapeLike | None = None,
         device: object = None,
-    ) -> Array:
+    ) -> UserArray | Tracer:
         return full_like(a, number, dtype, order, shape=shape, device=device)
 
 
@@ -72,7 +75,7 @@ _filled_with(0, [np.zeros, np.empty], [np.zeros_like, np.empty_like])
 _filled_with(1, [np.ones], [np.ones_like])
 
 
-def _new_array(value: Value) -> Value:
+def _new_array(value: Value) -> UserArray:
     array = wrap(value, always=True)
     if type(array) is TracedArray:
         array.scalar = False
@@ -82,7 +85,7 @@ def _new_array(value: Value) -> Value:
 @implements(np.array, role="handles")
 def array(
     object: object, dtype: DTypeLike | None = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0
-) -> Array:
+) -> UserArray:
     if isinstance(copy, enum.Enum):  # NumPy's _CopyMode
         copy = {"ALWAYS": True, "NEVER": False}.get(copy.name)
     if type(object) is TracedArray and not object.scalar:
@@ -97,7 +100,9 @@ def array(
 
 
 @implements(np.asarray, np.asanyarray, role="handles")
-def _asarray(a: object, dtype: DTypeLike | None = None, order: str | None = None, *, copy: bool | None = None) -> Array:
+def _asarray(
+    a: object, dtype: DTypeLike | None = None, order: str | None = None, *, copy: bool | None = None
+) -> UserArray:
     return array(a, dtype, copy=copy, order=order or "K")
 
 
@@ -119,16 +124,16 @@ def asarray(a: Tree, dtype: DTypeLike | None = None) -> Array:
         >>> fg.vmap(lambda i: fg.asarray(table)[i])(np.array([2, 0]))
         array([30., 10.])
     """
-    return array(a, dtype, copy=None) if state.traces else np.asarray(a, dtype)
+    return cast(Array, array(a, dtype, copy=None)) if state.traces else np.asarray(a, dtype)
 
 
 @implements(np.ascontiguousarray, role="handles")
-def ascontiguousarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+def ascontiguousarray(a: ArrayLike, dtype: DTypeLike | None = None) -> UserArray:
     return array(a, dtype, copy=None, order="C", ndmin=1)
 
 
 @implements(np.asfortranarray, role="handles")
-def asfortranarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+def asfortranarray(a: ArrayLike, dtype: DTypeLike | None = None) -> UserArray:
     return array(a, dtype, copy=None, order="F", ndmin=1)
 
 
@@ -186,7 +191,7 @@ def linspace(
         points = np.where(steps == intervals, stop, points)
     if dtype is not None:
         points = as_dtype(np.floor(points) if np.issubdtype(dtype, np.integer) else points, dtype)
-    points = np.moveaxis(points, 0, axis)
+    points = moveaxis(points, 0, axis)
     return (points, step) if retstep else points
 
 
@@ -207,7 +212,7 @@ def logspace(
     rank, base = max(asvalue(x).ndim for x in (start, stop, base)), asoperand(base)
     exponents = _spaced(start, stop, num, endpoint)
     exponents = np.expand_dims(exponents, tuple(range(1, rank + 2 - exponents.ndim)))
-    points = np.moveaxis(np.power(base, exponents), 0, axis)
+    points = moveaxis(np.power(base, exponents), 0, axis)
     return points if dtype is None else as_dtype(points, dtype)
 
 
@@ -230,5 +235,5 @@ def geomspace(
     points = turn * 10.0 ** _spaced(_log10(start / turn), _log10(stop / turn), num, endpoint)
     points = replaced(points, 0, start) if num else points
     points = replaced(points, -1, stop) if endpoint and num > 1 else points
-    points = np.moveaxis(points, 0, axis)
+    points = moveaxis(points, 0, axis)
     return points if dtype is None else as_dtype(points, dtype)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import ArrayLike, DTypeLike, Value
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.values import asvalue
@@ -21,7 +22,7 @@ def _running(ufunc: np.ufunc, array: ArrayLike, axis: Any, dtype: DTypeLike | No
     x = as_dtype(x, ufunc.accumulate(np.zeros(1, x.dtype), dtype=dtype).dtype)
     if x.dtype == bool:
         ufunc = np.maximum if ufunc is np.add else np.minimum if ufunc is np.multiply else ufunc
-    return np.moveaxis(RUNNING[ufunc](np.moveaxis(x, axis, -1)), -1, axis)
+    return moveaxis(RUNNING[ufunc](moveaxis(x, axis, -1)), -1, axis)
 
 
 def _register_accumulate(ufunc: np.ufunc) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from flatgrad.ad.core import concrete
 from flatgrad.ad.core.dispatch import ArrayMethods, implements
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import Array, ArrayLike, Casting, DTypeLike, Value
+from flatgrad.ad.core.types import ArrayLike, Casting, DTypeLike, Value
 from flatgrad.ad.numpy.functions.products import memory_order
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.functions.views import diagonal_view
@@ -160,7 +160,7 @@ def _require_valid(operands: Sequence[Any], optimize: Any, casting: Any) -> None
 @implements(np.einsum, role="handles")
 def einsum(
     *operands: ArrayLike, dtype: DTypeLike | None = None, casting: Casting = "safe", optimize: ArrayLike = False
-) -> Array:
+) -> Value | TracedArray:
     """``optimize`` is validated but has no effect: the contraction order is always chosen greedily."""
     terms, output = _parse(operands)
     if not isinstance(operands[0], str) or not isinstance(optimize, bool) or casting != "safe":

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from flatgrad.ad.core import ArrayType, zeros
 from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
 from flatgrad.ad.numpy.functions.shapes import implements_or_keeps
 from flatgrad.ad.numpy.values import asvalue
@@ -28,7 +29,7 @@ def _transform(kind: Fourier, a: ArrayLike, n: int | None, axis: int, norm: str 
     a = asvalue(a)
     if kind is rfft and a.dtype.kind == "c":
         raise TypeError("rfft takes real values; use fft for complex ones")
-    x = np.moveaxis(a, normalize_axis_index(axis, a.ndim), -1)
+    x = moveaxis(a, normalize_axis_index(axis, a.ndim), -1)
     have = x.shape[-1]
     n = (2 * (have - 1) if kind is irfft else have) if n is None else operator.index(n)
     if n < 1:
@@ -40,9 +41,9 @@ def _transform(kind: Fourier, a: ArrayLike, n: int | None, axis: int, norm: str 
     axis %= a.ndim
     stack, columns = x.shape[:axis], x.shape[axis:-1]
     if kind in OF_COLUMNS and FourierOfColumns.suits(n, math.prod(columns), spectrum):
-        matrices = np.moveaxis(x, -1, axis).reshape(*stack, n, math.prod(columns))
+        matrices = moveaxis(x, -1, axis).reshape(*stack, n, math.prod(columns))
         return OF_COLUMNS[kind](matrices, n=n, norm=_norm(norm)).reshape(*stack, n, *columns)
-    y = np.moveaxis(kind(x, n=n, norm=_norm(norm)), -1, axis)
+    y = moveaxis(kind(x, n=n, norm=_norm(norm)), -1, axis)
     return converted(y, a.dtype) if kind is irfft and a.dtype == np.float16 else y
 
 

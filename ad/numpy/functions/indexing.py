@@ -11,7 +11,7 @@ from flatgrad.ad.core import ArrayType, Tracer, concrete, is_concrete, layout, s
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
-from flatgrad.ad.core.types import Array, ArrayLike, Index, IndexItem, Shape, Value
+from flatgrad.ad.core.types import ArrayLike, Index, IndexItem, Shape, Value
 from flatgrad.ad.numpy import integers
 from flatgrad.ad.numpy.functions import mixed
 from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted, unwrap, wrap
@@ -233,7 +233,7 @@ def _unwrapped(index: Index) -> Any:
 
 
 @implements("getitem", role="handles")
-def getitem(a: Array, index: Index) -> Array:
+def getitem(a: Value | TracedArray, index: Index) -> Value | TracedArray:
     if type(a) is not TracedArray:
         return Selection(a.shape, index).get(a)
     if type(index) is int and len(a.shape) == 1 and not a.steps and -a.shape[0] <= index < a.shape[0]:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from flatgrad.ad.core import Shape, concrete
 from flatgrad.ad.core.dispatch import implements
-from flatgrad.ad.core.shapes import broadcasted, reshaped
+from flatgrad.ad.core.shapes import broadcasted, moveaxis, reshaped
 from flatgrad.ad.core.types import ArrayLike, AxisLike, Casting, DTypeLike, ShapeLike, Value
 from flatgrad.ad.numpy.functions.indexing import along, taken
 from flatgrad.ad.numpy.functions.shapes import as_shape, concatenate
@@ -155,7 +155,7 @@ def insert(arr: ArrayLike, obj: ArrayLike, values: ArrayLike, axis: int | None =
     places = np.arange(length)[positions] if isinstance(positions, slice) else np.asarray(positions)
     count = operator.index(places.sum()) if places.dtype == bool else places.size
     if count == 1:  # one position may receive any number of rows
-        new = new if places.ndim else np.moveaxis(new, 0, axis)
+        new = new if places.ndim else moveaxis(new, 0, axis)
         count = new.shape[axis]
     new = fitted(new, (*a.shape[:axis], count, *a.shape[axis + 1 :]), a.dtype)
     order = np.insert(np.arange(length), positions, length + np.arange(count))

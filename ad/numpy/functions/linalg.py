@@ -4,14 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import SupportsIndex
+from typing import SupportsIndex, cast
 
 import numpy as np
 
 from flatgrad.ad.core import Primitive, Shape
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.shapes import broadcasted, reshaped, transposed
+from flatgrad.ad.core.shapes import broadcasted, moveaxis, reshaped, transposed
 from flatgrad.ad.core.types import ArrayLike, Scalar, Value
 from flatgrad.ad.numpy.functions import norms
 from flatgrad.ad.numpy.functions.shapes import implements_or_keeps
@@ -67,7 +67,7 @@ def solved(primitive: Primitive, a: Value, b: Value, factors: Sequence[Value] = 
     if a.ndim == 2 and b.ndim > 2:  # one matrix, with the whole stack as its right-hand sides
         side = transposed(columns, [b.ndim - 2, *range(b.ndim - 2), b.ndim - 1])
         x = primitive(a, reshaped(side, (n, math.prod(side.shape[1:]))), *factors, **params)
-        return np.moveaxis(reshaped(x, side.shape), 0, -2)
+        return moveaxis(reshaped(x, side.shape), 0, -2)
     stack: Shape = np.broadcast_shapes(a.shape[:-2], columns.shape[:-2])
     a, *factors = (broadcasted(part, stack + part.shape[a.ndim - 2 :]) for part in (a, *factors))
     x = primitive(a, broadcasted(columns, stack + columns.shape[-2:]), *factors, **params)
@@ -92,7 +92,7 @@ def inv(a: ArrayLike) -> Value:
 @implements(np.linalg.tensorsolve)
 def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Sequence[int] | None = None) -> Value:
     a, b = asvalue(a), asvalue(b)
-    a = np.moveaxis(a, axes, range(-len(axes), 0)) if axes else a
+    a = moveaxis(a, axes, range(-len(axes), 0)) if axes else a
     shape = a.shape[b.ndim :]
     return solve(a.reshape(b.size, math.prod(shape)), b.ravel()).reshape(shape)
 
@@ -162,7 +162,7 @@ def svd(
     w, v = eigh(a)
     order = np.argsort(np.abs(w), stable=True)[..., ::-1]
     w, v = np.take_along_axis(w, order, -1), np.take_along_axis(v, order[..., None, :], -1)
-    return _RESULTS.SVDResult(v, np.abs(w), adjoint(np.where(w[..., None, :] < 0, -v, v)))
+    return _RESULTS.SVDResult(v, np.abs(w), cast(np.ndarray, adjoint(np.where(w[..., None, :] < 0, -v, v))))
 
 
 implements(np.linalg.svdvals)(lambda x: svd(x, compute_uv=False))
@@ -254,7 +254,7 @@ def multi_dot(arrays: Sequence[ArrayLike]) -> Value:
     if len(parts) < 2:
         raise ValueError("Expecting at least two arrays.")
     if len(parts) == 2:
-        return np.dot(*parts)
+        return np.dot(parts[0], parts[1])
     if any(p.ndim != 2 for p in parts[1:-1]) or not {parts[0].ndim, parts[-1].ndim} <= {1, 2}:
         raise np.linalg.LinAlgError(f"{user_line()}: multi_dot cannot multiply the shapes {[p.shape for p in parts]}")
     sides = [math.prod(parts[0].shape[:-1]), *map(len, parts[1:]), math.prod(parts[-1].shape[1:])]

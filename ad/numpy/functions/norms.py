@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from flatgrad.ad.core import Shape
 from flatgrad.ad.core.dispatch import implements
-from flatgrad.ad.core.shapes import keep_axes
+from flatgrad.ad.core.shapes import keep_axes, moveaxis
 from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
 from flatgrad.ad.numpy.functions.reductions import reduced_axes
 from flatgrad.ad.numpy.values import asvalue
@@ -41,7 +41,7 @@ def _of_matrices(x: Value, order: Order, axes: Shape) -> Value:
         return _of_vectors(x, 2, axes)
     if order not in ("nuc", 1, -1, 2, -2, np.inf, -np.inf):
         raise ValueError("Invalid norm order for matrices.")
-    x = np.moveaxis(x, axes, (-2, -1))
+    x = moveaxis(x, axes, (-2, -1))
     sizes = svdvals(x) if order in ("nuc", 2, -2) else np.sum(np.abs(x), -2 if order in (1, -1) else -1)
     if order == "nuc":
         return np.sum(sizes, -1)

@@ -8,6 +8,7 @@ import numpy as np
 from flatgrad.ad.core import concrete
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.functions.indexing import along
 from flatgrad.ad.numpy.handle import fitted
@@ -83,12 +84,12 @@ def pad(array: ArrayLike, pad_width: ArrayLike, mode: str = "constant", **kwargs
     for axis, widths in enumerate(_widths(pad_width, a.ndim)):
         if any(widths) and not a.shape[axis] and mode not in ("constant", "empty"):
             raise ValueError(f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'")
-        rows, parts = np.moveaxis(a, axis, 0), [a]
+        rows, parts = moveaxis(a, axis, 0), [a]
         for side, width in enumerate(widths):
             if width:  # the far side is the near side of the reversed array
                 step = slice(None, None, -1 if side else 1)
                 border = _border(rows[step], width, mode, options[axis][side])
-                border = np.moveaxis(fitted(border, (width, *rows.shape[1:]), a.dtype), 0, axis)[along(axis, step)]
+                border = moveaxis(fitted(border, (width, *rows.shape[1:]), a.dtype), 0, axis)[along(axis, step)]
                 parts.insert(2 * side, border)
         a = np.concatenate(parts, axis)
     return a

@@ -7,7 +7,7 @@ import numpy as np
 
 from flatgrad.ad.core import concrete
 from flatgrad.ad.core.dispatch import implements
-from flatgrad.ad.core.types import Array, ArrayLike, Value
+from flatgrad.ad.core.types import ArrayLike, UserArray, Value
 from flatgrad.ad.numpy.functions.shapes import derived
 from flatgrad.ad.numpy.functions.ufuncs import power, ufunc
 from flatgrad.ad.numpy.handle import TracedArray, unwrap
@@ -98,8 +98,12 @@ def _finite(x: Value, nan: ArrayLike, posinf: ArrayLike | None, neginf: ArrayLik
 
 @implements(np.nan_to_num, role="handles")
 def nan_to_num(
-    x: Array, copy: bool = True, nan: ArrayLike = 0.0, posinf: ArrayLike | None = None, neginf: ArrayLike | None = None
-) -> Array:
+    x: UserArray,
+    copy: bool = True,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike | None = None,
+    neginf: ArrayLike | None = None,
+) -> UserArray:
     result = derived(x, lambda value: _finite(value, nan, posinf, neginf))
     if copy or type(x) is not TracedArray or x.scalar:
         return result
@@ -108,7 +112,7 @@ def nan_to_num(
 
 
 @implements(np.real_if_close, role="handles")
-def real_if_close(a: Array, tol: float = 100) -> Array:
+def real_if_close(a: UserArray, tol: float = 100) -> UserArray:
     if a.dtype.kind != "c":
         return a
     limit = tol * np.finfo(a.dtype).eps if tol > 1 else tol

@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.dtypes import is_bfloat16, widened
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.shapes import broadcasted, reshaped
-from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Value
+from flatgrad.ad.core.shapes import broadcasted, moveaxis, reshaped
+from flatgrad.ad.core.types import ArrayLike, DTypeLike, Value
 from flatgrad.ad.numpy.functions.joining import with_rank
 from flatgrad.ad.numpy.functions.ufuncs import ufunc
 from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
@@ -56,7 +56,9 @@ def memory_order(a: ArrayLike) -> list[int]:
 
 
 @implements(np.tensordot, role="handles")
-def _tensordot_of_arrays(a: ArrayLike, b: ArrayLike, axes: int | Sequence[int | Sequence[int]] = 2) -> Array:
+def _tensordot_of_arrays(
+    a: ArrayLike, b: ArrayLike, axes: int | Sequence[int | Sequence[int]] = 2
+) -> Value | TracedArray:
     value = tensordot(a, b, axes)
     return wrap(value) if TracedArray in (type(a), type(b)) else value
 
@@ -71,7 +73,7 @@ def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[int | Sequence[in
     if order := orders[larger := b.size > a.size]:
         pairs = sorted(zip(first, second, strict=True), key=lambda pair: order.index(pair[larger]))
         first, second = tuple(i for i, _ in pairs), tuple(i for _, i in pairs)
-    a, b = np.moveaxis(a, first, range(-len(first), 0)), np.moveaxis(b, second, range(len(second)))
+    a, b = moveaxis(a, first, range(-len(first), 0)), moveaxis(b, second, range(len(second)))
     rows, columns, inner = a.shape[: a.ndim - len(first)], b.shape[len(second) :], math.prod(summed)
     return _dotted(a.reshape(math.prod(rows), inner), b.reshape(inner, math.prod(columns))).reshape(rows + columns)
 
@@ -90,7 +92,7 @@ implements(np.vdot)(lambda a, b: _dotted(asvalue(a).ravel().conj(), asvalue(b).r
 def vecdot(
     x1: ArrayLike, x2: ArrayLike, *, axis: int = -1, keepdims: bool = False, dtype: DTypeLike | None = None
 ) -> Value:
-    a, b = (np.moveaxis(asvalue(x), axis, -1) for x in (x1, x2))
+    a, b = (moveaxis(asvalue(x), axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"{user_line()}: vecdot needs vectors of one length, found {a.shape[-1]} and {b.shape[-1]}")
     terms = np.multiply(widened(a) if is_bfloat16(a.dtype) else a.conj(), b, dtype=dtype)
@@ -119,7 +121,7 @@ def cross(
     a: ArrayLike, b: ArrayLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
 ) -> Value:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
-    u, v = list(np.moveaxis(asvalue(a), axisa, 0)), list(np.moveaxis(asvalue(b), axisb, 0))
+    u, v = list(moveaxis(asvalue(a), axisa, 0)), list(moveaxis(asvalue(b), axisb, 0))
     np.cross(np.zeros(len(u)), np.zeros(len(v)))  # let NumPy validate the lengths; 2.5 dropped 2-vectors
     if len(u) == len(v) == 2:
         return u[0] * v[1] - u[1] * v[0]

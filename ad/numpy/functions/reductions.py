@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from flatgrad.ad.core import Primitive, Shape
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.dtypes import dtype_kind, is_half
-from flatgrad.ad.core.shapes import broadcasted, keep_axes, reduce_sum, reshaped
+from flatgrad.ad.core.shapes import broadcasted, keep_axes, moveaxis, reduce_sum, reshaped
 from flatgrad.ad.core.types import ArrayLike, AxisLike, DTypeLike, Value
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.values import asvalue, truth
@@ -131,7 +131,7 @@ def _position(primitive: Primitive) -> Callable[..., Value]:
     def function(a: ArrayLike, axis: int | None = None, *, keepdims: bool = False) -> Value:
         a = asvalue(a)
         flat = axis is None or not a.ndim
-        rows = reshaped(a, (a.size,)) if flat else np.moveaxis(a, normalize_axis_index(axis or 0, a.ndim), -1)
+        rows = reshaped(a, (a.size,)) if flat else moveaxis(a, normalize_axis_index(axis or 0, a.ndim), -1)
         if not rows.shape[-1]:
             raise ValueError(f"attempt to get {primitive.name} of an empty sequence")
         return keep_axes(primitive(rows), a.shape, reduced_axes(axis, a.ndim)) if keepdims else primitive(rows)

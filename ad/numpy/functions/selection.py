@@ -8,7 +8,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, Shape, concrete, zeros
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.dtypes import dtype_kind
-from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Value
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, UserArray, Value
 from flatgrad.ad.numpy.functions.indexing import along, replaced, taken
 from flatgrad.ad.numpy.functions.joining import on_axis
 from flatgrad.ad.numpy.functions.shapes import as_shape, derived
@@ -119,7 +119,8 @@ def ravel_multi_index(
     multi_index: Sequence[ArrayLike], dims: ShapeLike, mode: str | Sequence[str] = "raise", order: str = "C"
 ) -> Value | np.int64:
     modes = [mode] * len(multi_index) if isinstance(mode, str) else mode
-    axes, position = list(zip(multi_index, as_shape(dims), modes, strict=True)), np.int64(0)
+    axes = list(zip(multi_index, as_shape(dims), modes, strict=True))
+    position: Value | np.int64 = np.int64(0)
     for index, length, own_mode in axes[::-1] if order == "F" else axes:
         index = confined(index, length, own_mode)
         _require_within(index, length, "invalid entry in coordinates array")
@@ -135,7 +136,7 @@ def diagflat(v: ArrayLike, k: int = 0) -> Value:
 
 
 @implements(np.diag, role="handles")
-def diag(v: Array, k: int = 0) -> Array:
+def diag(v: UserArray, k: int = 0) -> UserArray:
     if v.ndim not in (1, 2):
         raise ValueError("Input must be 1- or 2-d.")
     return np.diagonal(v, k) if v.ndim == 2 else derived(v, lambda value: diagflat(value, k))

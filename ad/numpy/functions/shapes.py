@@ -5,7 +5,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from flatgrad.ad.core import Shape, Tracer, is_weak, layout, refuse, shapes, state, type_of, with_weak, zeros
 from flatgrad.ad.core.dispatch import REGISTRY, Function, Implementation, implements, invoke
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
-from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, Casting, DTypeLike, ShapeLike, Value
+from flatgrad.ad.core.types import ArrayLike, ArrayT, AxisLike, Casting, DTypeLike, ShapeLike, UserArray, Value
 from flatgrad.ad.numpy.functions.mixed import is_mixed
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype, result_type
 from flatgrad.ad.numpy.handle import Hop, TracedArray, on_values, wrap
@@ -53,12 +53,13 @@ def as_shape(shape: Any) -> Shape:
     return tuple(operator.index(length) for length in lengths)
 
 
-def derived(a: Value, function: Callable[[Value], Value]) -> Value:
+def derived(a: ArrayT, function: Callable[[Value], Value]) -> ArrayT:
     """Apply ``function`` to the value of ``a``.
 
     The result is a new handle if ``a`` is a handle, and otherwise a value.
     """
-    return wrap(function(asvalue(a)), always=not a.scalar) if type(a) is TracedArray else function(asvalue(a))
+    result = function(asvalue(a))
+    return wrap(result, always=not a.scalar) if isinstance(a, TracedArray) else cast(ArrayT, result)
 
 
 def implements_or_keeps(target: Callable[..., object], keeps: Callable[..., object]) -> Callable[[Function], Function]:
@@ -85,21 +86,22 @@ def implements_or_keeps(target: Callable[..., object], keeps: Callable[..., obje
 
 
 def viewed(
-    a: Any, step: Hop, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: DTypeLike | None = None
-) -> Value:
+    a: ArrayT, step: Hop, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: np.dtype | None = None
+) -> ArrayT:
     """Apply a view step.
 
     A handle gives a view, or a copy if ``strides(old_strides)`` is None. A value gives a value.
     """
-    new = strides(a.element_strides) if type(a) is TracedArray and not a.scalar else None
-    return derived(a, step.get) if new is None else a.through(step, shape, type(a.element_strides)(new), dtype)
+    if isinstance(a, TracedArray) and not a.scalar and (new := strides(a.element_strides)) is not None:
+        return cast(ArrayT, a.through(step, shape, type(a.element_strides)(new), dtype))
+    return derived(a, step.get)
 
 
 def _letter(order: str | None, default: str) -> str:
     return default if order is None else order.upper() if isinstance(order, str) else order
 
 
-def in_fortran_order(a: Array | None, order: str) -> bool:
+def in_fortran_order(a: UserArray | None, order: str) -> bool:
     """Whether ``order`` means column-major for this array."""
     order = _letter(order, "C")
     if order in ("C", "F"):
@@ -114,7 +116,7 @@ def in_fortran_order(a: Array | None, order: str) -> bool:
 
 
 @implements(np.reshape, role="handles")
-def reshape(a: Array, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Array:
+def reshape(a: UserArray, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> UserArray:
     if copy is not None:
         result = reshape(a.copy("F" if in_fortran_order(a, order) else "C") if copy else a, shape, order)
         if not copy and type(a) is TracedArray and not a.scalar and getattr(result, "storage", None) is not a.storage:
@@ -135,7 +137,7 @@ def reshape(a: Array, shape: ShapeLike, order: str = "C", *, copy: bool | None =
 
 
 @implements(np.ravel, role="handles")
-def ravel(a: Array, order: str = "C") -> Array:
+def ravel(a: UserArray, order: str = "C") -> UserArray:
     if _letter(order, "C") == "K" and type(a) is TracedArray:
         state.layout_uses += 1
         require_known_layout(a)
@@ -152,7 +154,7 @@ def ravel(a: Array, order: str = "C") -> Array:
 
 
 @implements(np.transpose, role="handles")
-def transpose(a: Array, axes: AxisLike = None) -> Array:
+def transpose(a: UserArray, axes: AxisLike = None) -> UserArray:
     order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
     if len(order) != a.ndim:
         raise ValueError("axes don't match array")
@@ -161,7 +163,7 @@ def transpose(a: Array, axes: AxisLike = None) -> Array:
 
 
 @implements(np.swapaxes, role="handles")
-def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
+def swapaxes(a: UserArray, axis1: int, axis2: int) -> UserArray:
     order = list(range(a.ndim))
     axis1, axis2 = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     order[axis1], order[axis2] = axis2, axis1
@@ -169,7 +171,7 @@ def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
 
 
 @implements(np.moveaxis, role="handles")
-def moveaxis(a: Array, source: int | Sequence[int], destination: int | Sequence[int]) -> Array:
+def moveaxis(a: UserArray, source: int | Sequence[int], destination: int | Sequence[int]) -> UserArray:
     sources, destinations = normalize_axis_tuple(source, a.ndim), normalize_axis_tuple(destination, a.ndim)
     order = [axis for axis in range(a.ndim) if axis not in sources]
     for to, origin in sorted(zip(destinations, sources, strict=True)):
@@ -178,14 +180,14 @@ def moveaxis(a: Array, source: int | Sequence[int], destination: int | Sequence[
 
 
 @implements(np.expand_dims, role="handles")
-def expand_dims(a: Array, axis: int | Sequence[int]) -> Array:
+def expand_dims(a: UserArray, axis: int | Sequence[int]) -> UserArray:
     rank = a.ndim + len(as_shape(axis))
     axes, lengths = normalize_axis_tuple(axis, rank), iter(a.shape)
     return reshape(a, [1 if i in axes else next(lengths) for i in range(rank)])
 
 
 @implements(np.squeeze, role="handles")
-def squeeze(a: Array, axis: AxisLike = None) -> Array:
+def squeeze(a: UserArray, axis: AxisLike = None) -> UserArray:
     axes = [i for i, n in enumerate(a.shape) if n == 1] if axis is None else normalize_axis_tuple(axis, a.ndim)
     if any(a.shape[i] != 1 for i in axes):
         raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
@@ -193,7 +195,7 @@ def squeeze(a: Array, axis: AxisLike = None) -> Array:
 
 
 @implements(np.broadcast_to, role="handles")
-def broadcast_to(array: Array, shape: ShapeLike, subok: bool = False) -> Array:
+def broadcast_to(array: UserArray, shape: ShapeLike, subok: bool = False) -> UserArray:
     new = as_shape(shape)
     if np.broadcast_shapes(array.shape, new) != new:
         raise ValueError(f"cannot broadcast an array of shape {array.shape} to shape {new}")
@@ -204,7 +206,7 @@ def broadcast_to(array: Array, shape: ShapeLike, subok: bool = False) -> Array:
     return viewed(array, step, new, lambda strides: layout.broadcast(array.shape, strides, new))
 
 
-def _part(a: Value, get: Callable[[Value], Value], put: Callable[[Value, Value, bool], Value]) -> Value:
+def _part(a: UserArray, get: Callable[[Value], Value], put: Callable[[Value, Value, bool], Value]) -> UserArray:
     if type(a) is TracedArray and a.scalar:
         return wrap(with_weak(get(a.value), is_weak(a.value)))
     dtype = np.finfo(a.dtype).dtype
@@ -212,7 +214,7 @@ def _part(a: Value, get: Callable[[Value], Value], put: Callable[[Value, Value, 
 
 
 @implements(np.real, role="handles")
-def real(val: Array) -> Array:
+def real(val: UserArray) -> UserArray:
     if val.dtype.kind != "c":
         return val
     return _part(
@@ -221,7 +223,7 @@ def real(val: Array) -> Array:
 
 
 @implements(np.imag, role="handles")
-def imag(val: Array) -> Array:
+def imag(val: UserArray) -> UserArray:
     if val.dtype.kind != "c":
         blank = derived(val, lambda x: zeros(type_of(x)))
         return viewed(blank, Hop(lambda x: x, None), val.shape, lambda strides: strides)
@@ -230,9 +232,9 @@ def imag(val: Array) -> Array:
     )
 
 
-def laid_out(new: Value, like: Array | None, order: str) -> Value:
+def laid_out(new: ArrayT, like: UserArray | None, order: str) -> ArrayT:
     """Set the memory order of a new array as ``order`` prescribes. That order decides which reshapes are views."""
-    if type(new) is TracedArray:
+    if isinstance(new, TracedArray):
         order = _letter(order, "K")
         if order in ("A", "K") and is_vague(like):
             new.stride = vague_strides(new.shape) if new.ndim > 1 else None
@@ -244,18 +246,20 @@ def laid_out(new: Value, like: Array | None, order: str) -> Value:
 
 
 @implements(np.copy, role="handles")
-def copy(a: Array, order: str = "K") -> Array:
+def copy(a: UserArray, order: str = "K") -> UserArray:
     return laid_out(derived(a, lambda x: x), a, order)
 
 
-def _has_order(x: Value, order: str) -> bool:
+def _has_order(x: UserArray, order: str) -> bool:
     if type(x) is not TracedArray or x.scalar or order == "K":
         return type(x) is TracedArray and not x.scalar
     return (order != "F" and x.flags.c_contiguous) or (order != "C" and x.flags.f_contiguous)
 
 
 @implements(np.astype, role="handles")
-def astype(x: Array, dtype: DTypeLike, *, order: str = "K", casting: Casting = "unsafe", copy: bool = True) -> Array:
+def astype(
+    x: UserArray, dtype: DTypeLike, *, order: str = "K", casting: Casting = "unsafe", copy: bool = True
+) -> UserArray:
     order = _letter(order, "K")
     if not copy and x.dtype == dtype and is_vague(x) and order != "K":
         return laid_out(_view_or_copy(x), x, order)

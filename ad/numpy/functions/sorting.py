@@ -11,7 +11,7 @@ from flatgrad.ad.core import Tracer, concrete, is_inexact, is_weak
 from flatgrad.ad.core.dispatch import Implementation, implements, invoke
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select
-from flatgrad.ad.core.shapes import broadcasted, reshaped, transposed
+from flatgrad.ad.core.shapes import broadcasted, moveaxis, reshaped, transposed
 from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
 from flatgrad.ad.numpy.functions.indexing import Selection
 from flatgrad.ad.numpy.functions.reductions import reduced_axes
@@ -44,7 +44,7 @@ def _along(function: Callable[..., Value], a: ArrayLike, axis: int | None, desce
     a = asvalue(a)
     if axis is None or (not a.ndim and function is _order):
         return function(reshaped(a, (a.size,)), descending)
-    return np.moveaxis(function(np.moveaxis(a, normalize_axis_index(axis, a.ndim), -1), descending), -1, axis)
+    return moveaxis(function(moveaxis(a, normalize_axis_index(axis, a.ndim), -1), descending), -1, axis)
 
 
 def _sorter(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -88,13 +88,13 @@ implements(np.argpartition)(_partitioner(_order))
 
 @implements(np.lexsort)
 def lexsort(keys: Iterable[ArrayLike], axis: int = -1) -> Value:
-    first, *others = (np.moveaxis(asvalue(key), axis, -1) for key in keys)
+    first, *others = (moveaxis(asvalue(key), axis, -1) for key in keys)
     if any(key.shape != first.shape for key in others):
         raise ValueError("all keys need to be the same shape")
     order = sorting.argsort(first)
     for key in others:
         order = _picked(order, sorting.argsort(_picked(key, order)))
-    return np.moveaxis(order, -1, axis)
+    return moveaxis(order, -1, axis)
 
 
 def _vector(x: ArrayLike, name: str) -> Value:
@@ -239,7 +239,7 @@ def _order_statistic(a: Value, q: Value, axis: AxisLike, method: str, keepdims: 
         result = _lerp(low, high, converted(position - lower, a.dtype))
     if is_inexact(a.dtype) and not skip_nan:
         result = np.where(np.isnan(rows[..., -1:]), rows[..., -1:], result)
-    return reshaped(np.moveaxis(result, -1, 0), q.shape + shape)
+    return reshaped(moveaxis(result, -1, 0), q.shape + shape)
 
 
 def _overwriting(original: Callable[..., Value]) -> Callable[[Callable[..., Value]], None]:
@@ -311,7 +311,7 @@ def unique(
     """
     a = asvalue(ar)
     _, first, *rest = np.unique(concrete(a), True, True, True, axis, equal_nan=equal_nan)
-    values = a.ravel()[first] if axis is None else np.moveaxis(np.moveaxis(a, axis, 0)[first], 0, axis)
+    values = a.ravel()[first] if axis is None else moveaxis(moveaxis(a, axis, 0)[first], 0, axis)
     extras = select([first, *rest], [return_index, return_inverse, return_counts])
     return (values, *extras) if extras else values
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -257,7 +257,13 @@ def _nan_extremum(function: Callable[..., Value], worst: float) -> Callable[...,
         if dtype_kind(a.dtype) not in "fc":
             return function(a, axis, keepdims=keepdims, where=where, **options)
         result = function(np.where(np.isnan(a), worst, a), axis, keepdims=keepdims, where=where, **options)
-        return result if options else np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, result)
+        return (
+            result
+            if options
+            else np.where(
+                np.isnan(a).all(cast("int | tuple[int, ...] | None", axis), keepdims=keepdims), np.nan, result
+            )
+        )
 
     return reduction
 
@@ -265,7 +271,7 @@ def _nan_extremum(function: Callable[..., Value], worst: float) -> Callable[...,
 def _nan_position(function: Callable[..., Value], worst: float) -> Callable[..., Value]:
     def position(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
         if dtype_kind(a.dtype) in "fc":
-            _check(~np.isnan(a).all(axis), "All-NaN slice encountered")
+            _check(asvalue(~np.isnan(a).all(axis)), "All-NaN slice encountered")
             a = np.where(np.isnan(a), worst, a)
         return function(a, axis, keepdims=keepdims)
 

@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from flatgrad.ad.core import concrete, is_concrete
 from flatgrad.ad.core.dispatch import REGISTRY, implements
 from flatgrad.ad.core.layout import contiguous
-from flatgrad.ad.core.shapes import broadcasted, keep_axes
-from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, DTypeLike, Value
+from flatgrad.ad.core.shapes import broadcasted, keep_axes, moveaxis
+from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, DTypeLike, UserArray, Value
 from flatgrad.ad.numpy.flow import fori_loop, scan
 from flatgrad.ad.numpy.functions.indexing import Selection, along, replaced, taken
 from flatgrad.ad.numpy.functions.reductions import reduced_axes
@@ -81,7 +81,7 @@ def reduce(
         raise ValueError(f"{ufunc.__name__} has no identity, so an empty or masked reduction needs 'initial'")
 
     def as_rows(x: Value) -> Value:
-        return np.moveaxis(np.broadcast_to(x, a.shape), axes, range(len(axes))).reshape(count, *shape)
+        return moveaxis(np.broadcast_to(x, a.shape), axes, range(len(axes))).reshape(count, *shape)
 
     rows, keep = as_rows(a), np.True_ if where is True else as_rows(truth(where))
     if start is not None:
@@ -92,7 +92,7 @@ def reduce(
 
 @implements("ufunc.accumulate")
 def accumulate(ufunc: np.ufunc, array: ArrayLike, axis: int = 0, dtype: DTypeLike | None = None) -> Value:
-    return np.moveaxis(_sequential(ufunc, np.moveaxis(_operand(ufunc, array, dtype), axis, 0), asvalue(True)), 0, axis)
+    return moveaxis(_sequential(ufunc, moveaxis(_operand(ufunc, array, dtype), axis, 0), asvalue(True)), 0, axis)
 
 
 @implements("ufunc.reduceat")
@@ -130,7 +130,7 @@ def _merged(ufunc: np.ufunc, places: np.ndarray, values: Value) -> tuple[np.ndar
 
 def _adding_at(ufunc: np.ufunc) -> None:
     @implements(f"{ufunc.__name__}.at", role="handles")
-    def add_at(a: Array, indices: ArrayLike, b: ArrayLike) -> None:
+    def add_at(a: UserArray, indices: ArrayLike, b: ArrayLike) -> None:
         new = asvalue(unwrap(b))
         if type(a) is not TracedArray or not np.can_cast(new.dtype, a.dtype, "same_kind") or a.dtype == bool:
             return at(ufunc, a, indices, b)
@@ -144,7 +144,7 @@ _adding_at(np.subtract)
 
 
 @implements("ufunc.at", role="handles")
-def at(ufunc: np.ufunc, a: Array, indices: ArrayLike, *b: ArrayLike) -> None:
+def at(ufunc: np.ufunc, a: UserArray, indices: ArrayLike, *b: ArrayLike) -> None:
     """Apply the ufunc once for each occurrence of an index, in order."""
     if type(a) is not TracedArray:
         return ufunc.at(a, *plain_only(unwrap((indices, *b))))
@@ -153,9 +153,9 @@ def at(ufunc: np.ufunc, a: Array, indices: ArrayLike, *b: ArrayLike) -> None:
     for line, stride in zip(np.indices(a.shape, sparse=True), contiguous(a.shape), strict=True):
         places = places + stride * selection.get(np.broadcast_to(line, a.shape))
     places = broadcasted(places, selection.shape).ravel()
-    others = [fitted(other, selection.shape, other.dtype).ravel() for other in map(asvalue, unwrap(b))]
+    others: list[Value] = [fitted(other, selection.shape, other.dtype).ravel() for other in map(asvalue, unwrap(b))]
 
-    def apply(chosen: Value | slice, flat: Value) -> Value:
+    def apply(chosen: Value | slice, flat: UserArray) -> UserArray:
         index = wrap(taken(places, unwrap(chosen)))
         flat[index] = ufunc(flat[index], *(wrap(taken(other, unwrap(chosen))) for other in others))
         return flat
@@ -173,7 +173,7 @@ def apply_along_axis(
     func1d: Callable[..., ArrayLike], axis: int, arr: Array, *args: ArrayLike, **kwargs: object
 ) -> Array:
     """Loop over the rows if their values are concrete, and otherwise batch the function over them."""
-    axis, moved = normalize_axis_index(axis, arr.ndim), np.moveaxis(arr, axis, -1)
+    axis, moved = normalize_axis_index(axis, arr.ndim), moveaxis(arr, axis, -1)
     others = moved.shape[:-1]
     if 0 in others:
         raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
@@ -184,8 +184,8 @@ def apply_along_axis(
     rows = asvalue(moved).reshape(math.prod(others), arr.shape[axis])
     if is_concrete(rows):
         found = [on_row(moved[index]) for index in np.ndindex(others)]
-        results = np.stack(found, dtype=found[0].dtype, casting="unsafe")
+        results: Value = np.stack(found, dtype=found[0].dtype, casting="unsafe")
     else:
         results = batch_flat(lambda row: [on_row(wrap(row))], [rows], [True])[0][0]
     rank = results.ndim - 1
-    return wrap(np.moveaxis(results.reshape(others + results.shape[1:]), range(-rank, 0), range(axis, axis + rank)))
+    return wrap(moveaxis(results.reshape(others + results.shape[1:]), range(-rank, 0), range(axis, axis + rank)))

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from flatgrad.ad.core import ArrayType, zeros
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.shapes import inverse, transposed
-from flatgrad.ad.core.types import Array, AxisLike, Shape, ShapeLike, Value
+from flatgrad.ad.core.types import AxisLike, Shape, ShapeLike, UserArray, Value
 from flatgrad.ad.numpy.functions.indexing import Selection
 from flatgrad.ad.numpy.functions.shapes import as_shape, viewed
 from flatgrad.ad.numpy.handle import Hop
@@ -45,8 +45,8 @@ class _Windows(NamedTuple):
 
 @implements(sliding_window_view, role="handles")
 def sliding_windows(
-    x: Array, window_shape: ShapeLike, axis: AxisLike = None, *, subok: bool = False, writeable: bool = False
-) -> Array:
+    x: UserArray, window_shape: ShapeLike, axis: AxisLike = None, *, subok: bool = False, writeable: bool = False
+) -> UserArray:
     widths = as_shape(window_shape)
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     if len(widths) != len(axes):

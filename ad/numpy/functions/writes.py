@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from flatgrad.ad.core import is_weak
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.shapes import reshaped
-from flatgrad.ad.core.types import Array, ArrayLike, Casting, Index, Value
+from flatgrad.ad.core.types import ArrayLike, Casting, Index, UserArray, Value
 from flatgrad.ad.numpy.functions.indexing import Selection, taken
 from flatgrad.ad.numpy.functions.selection import confined, index_along
 from flatgrad.ad.numpy.functions.ufuncs import promoted
@@ -26,7 +26,7 @@ def plain_only(values: tuple[T, ...]) -> tuple[T, ...]:
     return values
 
 
-def assign(a: Array, index: Any, new: ArrayLike) -> None:
+def assign(a: UserArray, index: Any, new: ArrayLike) -> None:
     """``a[index] = new`` on a user's array, with an index and a new part that are values."""
     if type(a) is not TracedArray:
         plain_only((index, new))
@@ -37,7 +37,7 @@ def _cycled(values: Value, count: int) -> Value:
     return values.reshape(()) if values.size == 1 else np.resize(values, count)
 
 
-def flat_view(a: Array) -> Any:
+def flat_view(a: UserArray) -> Any:
     """The elements in C order, as a view even where strides could not give one."""
     if type(a) is not TracedArray:
         return a.flat
@@ -54,16 +54,16 @@ class FlatIterator:
     def __len__(self) -> int:
         return self.base.size
 
-    def __iter__(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator[UserArray]:
         return self
 
-    def __next__(self) -> Array:
+    def __next__(self) -> UserArray:
         if self.index == len(self):
             raise StopIteration
         self.index += 1
         return self._elements[self.index - 1]
 
-    def __getitem__(self, index: Index) -> Array:
+    def __getitem__(self, index: Index) -> UserArray:
         return self._elements[index].copy()
 
     def __setitem__(self, index: Index, new: ArrayLike) -> None:
@@ -77,7 +77,7 @@ class FlatIterator:
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return self.copy().__array__(dtype, copy=True)
 
-    def copy(self) -> Array:
+    def copy(self) -> UserArray:
         return self._elements.copy()
 
 
@@ -85,21 +85,21 @@ implements("flat", role="handles")(FlatIterator)
 
 
 @implements(np.copyto, role="handles")
-def copyto(dst: Array, src: ArrayLike, casting: Casting = "same_kind", where: ArrayLike = True) -> None:
+def copyto(dst: UserArray, src: ArrayLike, casting: Casting = "same_kind", where: ArrayLike = True) -> None:
     new = unwrap(src)
     new = new if dst.dtype == object or not is_weak(new) else promoted(new, dst.dtype.type(0))[0]
     deliver(fitted(new, dst.shape, asvalue(new).dtype), dst, where, casting)
 
 
 @implements(np.put, role="handles")
-def put(a: Array, ind: ArrayLike, v: ArrayLike, mode: str = "raise") -> None:
+def put(a: UserArray, ind: ArrayLike, v: ArrayLike, mode: str = "raise") -> None:
     positions, v = confined(unwrap(ind), a.size, mode).ravel(), asvalue(unwrap(v))
     if v.size:
         assign(flat_view(a), positions, _cycled(v, positions.size))
 
 
 @implements(np.put_along_axis, role="handles")
-def put_along_axis(arr: Array, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:
+def put_along_axis(arr: UserArray, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:
     indices = asvalue(unwrap(indices))
     if axis is None:
         assign(flat_view(arr), index_along((arr.size,), indices, 0)[0], unwrap(values))
@@ -107,7 +107,7 @@ def put_along_axis(arr: Array, indices: ArrayLike, values: ArrayLike, axis: int 
         assign(arr, index_along(arr.shape, indices, normalize_axis_index(axis, arr.ndim)), unwrap(values))
 
 
-def _mask_of(a: Array, mask: ArrayLike) -> Value:
+def _mask_of(a: UserArray, mask: ArrayLike) -> Value:
     mask = truth(unwrap(mask))
     if mask.size != a.size:
         raise ValueError("mask and data must be the same size")
@@ -115,14 +115,14 @@ def _mask_of(a: Array, mask: ArrayLike) -> Value:
 
 
 @implements(np.putmask, role="handles")
-def putmask(a: Array, mask: ArrayLike, values: ArrayLike) -> None:
+def putmask(a: UserArray, mask: ArrayLike, values: ArrayLike) -> None:
     values = asvalue(unwrap(values))
     if values.size:
         deliver(np.resize(values, a.shape), a, _mask_of(a, mask), "unsafe")
 
 
 @implements(np.place, role="handles")
-def place(arr: Array, mask: ArrayLike, vals: ArrayLike) -> None:
+def place(arr: UserArray, mask: ArrayLike, vals: ArrayLike) -> None:
     mask, values = _mask_of(arr, mask), asvalue(unwrap(vals)).ravel()
     if values.size:
         deliver(taken(values, (np.cumsum(mask) - 1) % values.size).reshape(arr.shape), arr, mask, "unsafe")
@@ -131,7 +131,7 @@ def place(arr: Array, mask: ArrayLike, vals: ArrayLike) -> None:
 
 
 @implements(np.fill_diagonal, role="handles")
-def fill_diagonal(a: Array, val: ArrayLike, wrap: bool = False) -> None:
+def fill_diagonal(a: UserArray, val: ArrayLike, wrap: bool = False) -> None:
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError(f"fill_diagonal needs a matrix, or more axes of one length, found shape {a.shape}")
     width = a.shape[1]

@@ -64,7 +64,7 @@ Reversal = Callable[..., tuple[list[Value], list[Value]]]
 _Backward = Callable[[Values, Values, Values], tuple[Values, Values, Values]]
 
 
-def counter(n: int) -> Value:
+def counter(n: int) -> np.ndarray:
     """An int64 value for a trip count or a loop index."""
     return INDEX.dtype.type(n)
 

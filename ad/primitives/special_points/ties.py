@@ -14,7 +14,7 @@ A single inequality or kink is harmless: if the function is differentiable there
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -235,7 +235,7 @@ class TieWatch(Facts):
             sources = list(map(trace.source, args))
             if self._matters(site, sources, self._noted):
                 pair = self._unwatched(site, args)
-                lowered = [x.lower() if trace.owns(x) else x for x in pair]  # type: ignore[attr-defined]
+                lowered = [x.lower() if trace.owns(x) else x for x in pair]
                 self._counts.append(COUNT.dtype.type(1) if numbers else site.counter(*lowered))
                 trace.steps.append((site.counter, list(map(trace.source, pair)), {}, [-len(self._counts)]))
                 self.lines[state.line or here(), site.counter] = None
@@ -252,7 +252,7 @@ class TieWatch(Facts):
         trace = self.trace
         if is_opaque(primitive, params):
             outs = trace.process(primitive, args, params, True)
-            self._opaque.update((x.slot, x.primal) for x in outs if trace.owns(x))  # type: ignore[union-attr]
+            self._opaque.update((x.slot, x.primal) for x in outs if trace.owns(x))
             return outs
         active, sources = list(map(trace.owns, args)), list(map(trace.source, args))
         if (counted := self._counted(primitive, sources, active, params)) is None:
@@ -337,7 +337,7 @@ class TieWatch(Facts):
 
     def _probe(self, outs: Values) -> TieProbe | None:
         """The probe for the ties found, or None if the trace no longer holds all the steps that lead to them."""
-        leaves = {x.slot: x.primal for x in self.inputs} | self._opaque  # type: ignore[attr-defined]
+        leaves = {x.slot: x.primal for x in cast("Sequence[Numbered]", self.inputs)} | self._opaque
         has_steep = any(counter is steep for _, counter in self.lines)
         results = [self.trace.source(x) for x in outs if has_steep and self.trace.owns(x)]
         needed, steps = {*range(-len(self._counts), 0), *results}, list[Step]()

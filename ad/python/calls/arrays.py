@@ -14,11 +14,11 @@ from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import REGISTRY, Implementation, invoke
 from flatgrad.ad.core.dtypes import dtype_kind
-from flatgrad.ad.core.types import Array, DTypeLike, Shape
+from flatgrad.ad.core.types import Array, DTypeLike, Shape, UserArray
 from flatgrad.ad.numpy.extents import RunTimeArray, functions, subscripts
 from flatgrad.ad.numpy.functions.creation import array as traced_array
 from flatgrad.ad.numpy.functions.creation import asarray
-from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.handle import TracedArray, is_handle
 from flatgrad.ad.numpy.integers import Integer, integer
 from flatgrad.ad.numpy.validation import explain, require_valid
 from flatgrad.ad.numpy.values import asvalue, holds_traced
@@ -144,7 +144,7 @@ def _with_targets(function: Function, args: Sequence[Any], kwargs: dict[str, Any
     homes = {key: promotion.written(x, traced) for key, x in targets.items()}
     args, kwargs = each(lambda x: homes.get(id(x), x))
     effects = effects._replace(writes=tuple(x for x in effects.writes if id(x) not in targets))
-    if traced or any(type(home) is TracedArray for home in homes.values()):
+    if traced or any(map(is_handle, homes.values())):
         ours = functools.partial(
             unhooked, functools.partial(_dispatched, function, name), args, kwargs, effects, function
         )
@@ -448,7 +448,7 @@ unless(np.from_dlpack, lambda x, **options: not options and (is_plain(x) or type
 
 
 @replaces(np.fromiter)
-def _from_iterable(iter: Iterable[object], dtype: DTypeLike, count: int = -1, *, like: object = None) -> Array:
+def _from_iterable(iter: Iterable[object], dtype: DTypeLike, count: int = -1, *, like: object = None) -> UserArray:
     items = list(itertools.islice(iterate(iter), None if count < 0 else count))
     if len(items) < count:
         raise ValueError(f"iterator too short: Expected {count} but iterator had only {len(items)} items.")

@@ -10,7 +10,7 @@ import numpy as np
 
 from flatgrad.ad.core import concrete, heap, is_concrete, with_weak
 from flatgrad.ad.core.dtypes import dtype_kind
-from flatgrad.ad.core.types import Array, Scalar
+from flatgrad.ad.core.types import Array, Scalar, UserArray
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions import mixed
@@ -47,7 +47,7 @@ def _numbers(items: Any) -> Any:
     return items if is_long or type(items) is RunTimeArray else None
 
 
-def _like_items(result: Any, items: object) -> Array:
+def _like_items(result: Any, items: object) -> UserArray:
     rows = lists.usable_rows(items)
     if not rows or type(rows.item) is not Leaf:
         return result
@@ -128,7 +128,7 @@ def _extreme(name: str, original: Callable[..., object], find: Reduction, reduce
         array = _numbers(args[0]) if len(args) == 1 and key is None else None
         if array is not None and array.ndim == 1:
 
-            def best() -> Array:
+            def best() -> UserArray:
                 ranked = np.where(array != array, worst, array) if dtype_kind(array.dtype) == "f" else array
                 found = access.item(array, np.where(array[0] != array[0], 0, find(ranked))[()])
                 return _like_items(_shared(found, [reduce(ranked)]), args[0])

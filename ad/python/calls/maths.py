@@ -131,7 +131,7 @@ _on_numbers(operator.index, method="__index__")(
 
 
 @_on_numbers(round, method="__round__")
-def _round(number: Any, ndigits: int | None = None) -> Scalar:
+def _round(number: Any, ndigits: int | None = None) -> Scalar | Value:
     if ndigits is None:
         return _to_integer(np.rint, number)
     digits = operator.index(ndigits)

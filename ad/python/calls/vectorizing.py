@@ -174,7 +174,7 @@ def _over_cores(function: Function, operands: Sequence[Any], signature: str, oty
         return [fitted(y, core_of(y, names), y.dtype) for y, names in zip(stored, outputs, strict=True)]
 
     if count and all(map(is_concrete, stacks)):  # the function may need the numbers
-        found = [np.stack(column) for column in zip(*map(flat, *stacks), strict=True)]
+        found: Values = [np.stack(column) for column in zip(*map(flat, *stacks), strict=True)]
     else:
         found = batch_flat(flat, stacks, [True] * len(stacks))[0]
     return [to_user(value.reshape(shape + value.shape[1:]), writable=True) for value in found]

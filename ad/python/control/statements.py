@@ -40,7 +40,7 @@ _DONE = Exit.of(Ending.DONE)
 
 
 def truth(x: Any) -> Truth:
-    kind = type(x)
+    kind: type = type(x)
     if kind is bool:
         return x
     if is_plain(x) or (is_subclass(x) and not special(x, "__bool__")):

@@ -367,7 +367,7 @@ class ListType(AbstractType):
         if type(value) is not list:
             return False
         count = rows.count if (rows := rows_of(value)) else len(value)
-        is_as_long = self.length is None or (not is_traced(count) and count == self.length)
+        is_as_long = self.length is None or (not is_traced(count) and bool(count == self.length))
         return is_as_long and (rows is not None or all(map(self.item.fits, value)))
 
     def take(self, value: Any, out: Flattened) -> None:

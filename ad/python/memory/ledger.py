@@ -105,7 +105,7 @@ class Ledger:
         self._close_changes()
         for items in now.lists.values() if is_derivative else ():
             if (rows := rows_of(items)) and any(map(self.trace.owns, rows.buffers)):
-                buffers = [x.lower() if self.trace.owns(x) else x for x in rows.buffers]  # type: ignore[attr-defined]
+                buffers = [x.lower() if self.trace.owns(x) else x for x in rows.buffers]
                 Items(items).put([dataclasses.replace(rows, buffers=buffers)])
         while not self.outer and now.at_end:
             now.at_end.pop()()
@@ -153,7 +153,7 @@ class Ledger:
     def _lower_each(self, storages: list[Storage]) -> None:
         for storage in storages:
             if self.trace.owns(value := storage.value):
-                lower = value.lower()  # type: ignore[attr-defined]
+                lower = value.lower()
                 storage.replace(with_weak(lower, is_weak(value) and isinstance(lower, Tracer)))
                 self._weak.update([storage] if is_weak(value) else [])
 

@@ -6,9 +6,8 @@ is then stale. A promotion is *awake* while its handle is ahead of the memory, a
 """
 
 import array as arrays
-import functools
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from flatgrad.ad.core.device import Resident, is_cupy, is_traced, to_gpu
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.tracing import PoisonTracer
-from flatgrad.ad.core.types import Array, Value
+from flatgrad.ad.core.types import Array, UserArray, Value
 from flatgrad.ad.numpy.boundary import order_of
 from flatgrad.ad.numpy.handle import TracedArray, unwrap
 from flatgrad.ad.numpy.values import has_own_arithmetic
@@ -49,7 +48,7 @@ class Promotion:
     def is_awake(self) -> bool:
         return self.storage.value is not self.resting
 
-    def view(self, array: np.ndarray) -> Array:
+    def view(self, array: np.ndarray) -> UserArray:
         return same_view(array, self.whole, self.handle)
 
     def refresh(self) -> None:
@@ -80,7 +79,7 @@ class Promotion:
         """Convert a value to the plain array's library, NumPy or CuPy."""
         if type(value) is Resident:
             return value.array if is_cupy(self.whole) else value.array.get()
-        return to_gpu(np.asarray(value)) if is_cupy(self.whole) else value
+        return to_gpu(np.asarray(value)) if is_cupy(self.whole) else cast(Array, value)
 
 
 def end(now: Session, keys: set[int], trace: Trace, outer: "Ledger | None") -> None:
@@ -133,7 +132,9 @@ def memory_for(handle: TracedArray) -> np.ndarray:
         promotion.storage = promotion.handle.storage = storage
         now.memories[storage] = id(promotion.owner)
         promotion.rest()
-    memory = functools.reduce(lambda part, step: step.get(part), handle.steps, promotion.whole)
+    memory: Value = promotion.whole
+    for step in handle.steps:
+        memory = step.get(memory)
     if type(memory) is not np.ndarray or owner_of(memory) is not promotion.owner or _axes(memory) != _axes(handle):
         return _copy_for(handle)
     if not handle.flags.writeable:
@@ -141,7 +142,7 @@ def memory_for(handle: TracedArray) -> np.ndarray:
     return memory
 
 
-def _axes(array: Array) -> list[int]:
+def _axes(array: UserArray) -> list[int]:
     """The axes in memory order, from the largest stride to the smallest."""
     strides = order_of(array)
     state.layout_uses += array.ndim > 1
@@ -178,7 +179,7 @@ def is_awake(array: np.ndarray) -> bool:
     return promotion is not None and promotion.is_awake
 
 
-def read(array: np.ndarray, at: object = ...) -> Array:
+def read(array: np.ndarray, at: object = ...) -> UserArray:
     """The array to read from: the matching view of the handle if its promotion is awake, and otherwise itself."""
     now, owner = local.now, array if array.base is None else owner_of(array)
     if local.reads:
@@ -208,7 +209,7 @@ def _in_use(owner: np.ndarray) -> Promotion | None:
     return again
 
 
-def handle_of(array: np.ndarray) -> Array:
+def handle_of(array: np.ndarray) -> UserArray:
     """Promote the array and return its handle, which accepts traced indices and values, and shares its writes."""
     owner = owner_of(array)
     if local.reads:
@@ -218,7 +219,7 @@ def handle_of(array: np.ndarray) -> Array:
     return promotion.view(array)
 
 
-def written(array: np.ndarray, traced: bool, at: object = ...) -> Array:
+def written(array: np.ndarray, traced: bool, at: object = ...) -> UserArray:
     """The array to write to: itself, or its handle. ``traced`` says whether the index or the new values are traced."""
     now, owner = local.now, array if array.base is None else owner_of(array)
     if local.reads:

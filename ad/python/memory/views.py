@@ -7,7 +7,7 @@ import numpy as np
 from flatgrad.ad.core import layout
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.types import Array
+from flatgrad.ad.core.types import UserArray
 from flatgrad.ad.numpy.functions.indexing import Selection
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.indexing import as_index
@@ -61,7 +61,7 @@ def positions(view: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return found // whole.itemsize
 
 
-def _as_slices(handle: Array, start: int, lengths: list[int], strides: list[int]) -> Array | None:
+def _as_slices(handle: UserArray, start: int, lengths: list[int], strides: list[int]) -> UserArray | None:
     """The view as slices and a transpose, if each of its axes runs along one axis of the whole. Otherwise None."""
     steps = layout.contiguous(handle.shape)
     region: list[int | range] = [int(i) for i in np.unravel_index(start, handle.shape)]
@@ -77,7 +77,7 @@ def _as_slices(handle: Array, start: int, lengths: list[int], strides: list[int]
     return handle[(*as_index(tuple(region)), ...)].transpose([sorted(axes).index(axis) for axis in axes])
 
 
-def same_view(view: np.ndarray, whole: np.ndarray, handle: TracedArray) -> Array:
+def same_view(view: np.ndarray, whole: np.ndarray, handle: TracedArray) -> UserArray:
     """The view of ``handle`` that corresponds to ``view`` of ``whole``, which is in C order."""
     offset, size = _offset(view, whole), whole.itemsize
     if (offset, view.shape, view.strides, view.dtype) == (0, whole.shape, whole.strides, whole.dtype):

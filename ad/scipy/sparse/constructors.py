@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -60,7 +60,7 @@ def _given_pattern(format: str, parts: tuple[Any, ...], shape: Shape | None) -> 
 
 
 def _traced(data: ArrayLike) -> Array:
-    return data if type(data) is TracedArray else to_user(to_value(data))
+    return cast(Array, data) if type(data) is TracedArray else to_user(to_value(data))
 
 
 def from_dense(x: object) -> SparseArray:

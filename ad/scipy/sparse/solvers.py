@@ -40,8 +40,8 @@ class Method:
     """The solver for one call in the user's code, which also solves the systems of its derivatives."""
 
     def __call__(
-        self, matrix: CsrArrays, b: Value, options: Values, adjoint: bool, derived: bool
-    ) -> tuple[Value, list[int]]:
+        self, matrix: CsrArrays, b: np.ndarray, options: Values, adjoint: bool, derived: bool
+    ) -> tuple[np.ndarray, list[int]]:
         """The solution for the columns of ``b``, and SciPy's ``info`` for each."""
         raise NotImplementedError
 
@@ -103,8 +103,8 @@ class Direct(Method):
         return last
 
     def __call__(
-        self, matrix: CsrArrays, b: Value, options: Values, adjoint: bool, derived: bool
-    ) -> tuple[Value, list[int]]:
+        self, matrix: CsrArrays, b: np.ndarray, options: Values, adjoint: bool, derived: bool
+    ) -> tuple[np.ndarray, list[int]]:
         x = self._factors(matrix).solve(b, adjoint)
         if x is None and not derived:
             from scipy.sparse.linalg import MatrixRankWarning
@@ -161,8 +161,8 @@ class Krylov(Method):
         return x * np.float64(unit / size), info
 
     def __call__(
-        self, matrix: CsrArrays, b: Value, options: Values, adjoint: bool, derived: bool
-    ) -> tuple[Value, list[int]]:
+        self, matrix: CsrArrays, b: np.ndarray, options: Values, adjoint: bool, derived: bool
+    ) -> tuple[np.ndarray, list[int]]:
         with untraced():
             given = self.options.rebuild(options)
         given = self._for_derivative(given, b, adjoint) if derived else given
@@ -197,8 +197,15 @@ class Solve(Primitive):
     multiple = True
 
     def evaluate(
-        self, data: Value, b: Value, indices: Value, indptr: Value, *options: Value, method: Method, **how: bool
-    ) -> list[Value]:
+        self,
+        data: np.ndarray,
+        b: np.ndarray,
+        indices: np.ndarray,
+        indptr: np.ndarray,
+        *options: np.ndarray,
+        method: Method,
+        **how: bool,
+    ) -> list[np.ndarray]:
         x, info = method(CsrArrays(data, indices, indptr), b, options, **how)
         return [x, np.array(info, np.int64, like=b)]
 

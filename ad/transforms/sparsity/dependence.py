@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import Primitive, is_inexact, untraced
+from flatgrad.ad.core import Primitive, concrete, is_inexact, untraced
 from flatgrad.ad.core.graph import Closure, Graph, Node, Var
 from flatgrad.ad.core.shapes import concatenate, reduce_sum
 from flatgrad.ad.core.types import Shaped, Value
@@ -155,7 +155,7 @@ class _Interpreter:
     def _update(self, node: Node, args: Sequence[AbstractValue]) -> Sets:
         old, new = map(_sets, args, node.inputs)
         if node.params["add"]:
-            new = self.unions.union(update.read(old, (), True, node.params["region"]), new)
+            new = self.unions.union(concrete(update.read(old, (), True, node.params["region"])), new)
         return update.evaluate(old, new, region=node.params["region"], add=False)
 
     def _scatter(self, node: Node, args: Sequence[AbstractValue]) -> Sets:

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.fft as sf
 
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.primitives import fourier
 from flatgrad.ad.primitives.fourier import INVERSE_TYPE, OPPOSITE_NORM
@@ -48,12 +49,12 @@ def _trigonometric(
     norm: str | None = None,
     orthogonalize: bool | None = None,
 ) -> Value:
-    signal, kind = np.moveaxis(inexact(x), axis, -1), name.removeprefix("i")
+    signal, kind = moveaxis(inexact(x), axis, -1), name.removeprefix("i")
     if signal.dtype.kind == "c":
         real, imaginary = (
             _trigonometric(name, part, type, n, -1, norm, orthogonalize) for part in (signal.real, signal.imag)
         )
-        return np.moveaxis(real + 1j * imaginary, -1, axis)
+        return moveaxis(real + 1j * imaginary, -1, axis)
     n, norm = signal.shape[-1] if n is None else n, norm or "backward"
     if type not in INVERSE_TYPE or norm not in OPPOSITE_NORM or n < 1 + ((kind, type) == ("dct", 1)):
         raise ValueError(f"{user_line()}: there is no {name} of type {type} with norm={norm!r} on {n} points")
@@ -65,7 +66,7 @@ def _trigonometric(
         before[first], after[last] = 2**-0.5, 2**0.5
     period = 2 * (n if type > 1 else n - 1 if kind == "dct" else n + 1)
     after = after * period ** {"backward": 0.5, "ortho": 0, "forward": -0.5}[norm]
-    return np.moveaxis(getattr(fourier, kind)(signal * before, type=type) * after, -1, axis)
+    return moveaxis(getattr(fourier, kind)(signal * before, type=type) * after, -1, axis)
 
 
 def _along_axes(

@@ -93,7 +93,8 @@ def solve_bvp(
         defects = np.diff(u) - h / 6 * (at_nodes[:, :-1] + 4 * middle + at_nodes[:, 1:])
         return [np.concatenate([defects.reshape(-1), ends.closure(u[:, 0], u[:, -1], own)[0]])]
 
-    z, start = np.concatenate([found["y"][:, :m].reshape(-1), found["p"]]), np.concatenate([guess.reshape(-1), unknown])
+    z: Value = np.concatenate([found["y"][:, :m].reshape(-1), found["p"]])
+    start = np.concatenate([guess.reshape(-1), unknown])
     z = hosting.differentiable(_NAME, stage(collocation, [type_of(z)]), z, found["success"], hosting.slack(z, z), start)
     u, own = z[: n * m].reshape(n, m), z[n * m :]
     values = {"x": to_user(nodes), "y": to_user(u), "yp": to_user(f(nodes, u, own))}

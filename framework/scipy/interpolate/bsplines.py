@@ -7,6 +7,7 @@ import numpy as np
 import scipy.interpolate as si
 
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.python.attributes import attribute
@@ -27,9 +28,9 @@ def basis(t: Value, k: int, x: Value, nu: int = 0) -> tuple[Value, list[Value]]:
     by de Boor's recurrence."""
     first = interval(t[k : len(t) - k], x, is_continuous=k > nu)
     near = {offset: pick(t, first + (k + offset)) for offset in range(1 - k, k + 1)}
-    values = [np.ones(x.shape)]
+    values: list[Value] = [np.ones(x.shape)]
     for degree in range(1, k + 1):
-        raised = [np.zeros(())]
+        raised: list[Value] = [np.zeros(())]
         for r, value in enumerate(values):
             low, high = near[r + 1 - degree], near[r + 1]
             share = np.where(high == low, 0, value / np.where(high == low, 1, high - low))
@@ -96,7 +97,7 @@ def parts(spline: Interpolant) -> tuple[Array, Array, int]:
 
 @overrides(si.BSpline)
 def bspline(t: ArrayLike, c: ArrayLike, k: int, extrapolate: bool | str = True, axis: int = 0) -> Interpolant:
-    knots, weights, k = doubles(t), np.moveaxis(doubles(c), axis, 0), operator.index(k)
+    knots, weights, k = doubles(t), moveaxis(doubles(c), axis, 0), operator.index(k)
     if knots.ndim != 1 or not 0 <= k < len(knots) - k - 1 <= len(weights):
         raise ValueError(f"{user_line()}: Knots, coefficients and degree are inconsistent.")
     check(np.diff(knots) >= 0, "Knots must be in a non-decreasing order.")

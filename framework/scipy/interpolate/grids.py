@@ -10,6 +10,7 @@ import numpy as np
 import scipy.interpolate as si
 
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import is_array, to_user
 from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method, refuse_option
@@ -55,7 +56,7 @@ def _fitted(grid: Sequence[Value], table: Value, degrees: Sequence[int]) -> tupl
     knots = [default_knots(x, k) for x, k in zip(grid, degrees, strict=True)]
     for axis, (x, t, k) in enumerate(zip(grid, knots, degrees, strict=True)):
         if k > 1:
-            table = np.moveaxis(coefficients(t, k, x, np.moveaxis(table, axis, 0)), 0, axis)
+            table = moveaxis(coefficients(t, k, x, moveaxis(table, axis, 0)), 0, axis)
     return knots, table
 
 

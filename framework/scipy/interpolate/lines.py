@@ -4,6 +4,7 @@ import numpy as np
 import scipy.interpolate as si
 
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method
@@ -40,7 +41,7 @@ def interp1d(
     return Proxy(
         si.interp1d,
         x=to_user(points),
-        y=to_user(np.moveaxis(values, 0, axis)),
+        y=to_user(moveaxis(values, 0, axis)),
         axis=axis,
         bounds_error=not extrapolates if bounds_error is None else bounds_error,
         fill_value=fill_value,

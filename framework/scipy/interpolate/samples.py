@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.primitives.sorting import seamless
@@ -27,7 +28,7 @@ def samples(x: ArrayLike, y: ArrayLike, axis: int) -> tuple[Value, Value, int]:
     axis = np.lib.array_utils.normalize_axis_index(axis, values.ndim)
     if len(points) != values.shape[axis]:
         raise ValueError(f"{user_line()}: The length of `y` along `axis`={axis} doesn't match the length of `x`")
-    return points, np.moveaxis(values, axis, 0), axis
+    return points, moveaxis(values, axis, 0), axis
 
 
 def coordinates(xi: ArrayLike | tuple[ArrayLike, ...], count: int | None = None) -> list[Value]:
@@ -35,10 +36,10 @@ def coordinates(xi: ArrayLike | tuple[ArrayLike, ...], count: int | None = None)
     if isinstance(xi, tuple) and len(xi) == 1:
         return coordinates(xi[0], count)
     if isinstance(xi, tuple):
-        columns = list(np.broadcast_arrays(*map(doubles, xi)))
+        columns: list[Value] = list(np.broadcast_arrays(*map(doubles, xi)))
     else:
         rows = doubles(xi)
-        columns = list(np.moveaxis(rows.reshape(-1, count or 1) if rows.ndim == 1 else rows, -1, 0))
+        columns = list(moveaxis(rows.reshape(-1, count or 1) if rows.ndim == 1 else rows, -1, 0))
     if count not in (None, len(columns)):
         raise ValueError(f"{user_line()}: the sample points xi have dimension {len(columns)}, but the data has {count}")
     return columns
@@ -56,4 +57,4 @@ def interval(knots: Value, x: Value, is_continuous: bool = True) -> Value:
 
 def placed(y: Value, count: int, axis: int) -> Value:
     """Move the first ``count`` axes, which are those of the points, to where the samples' axis was."""
-    return np.moveaxis(y, range(count), range(axis, axis + count)) if axis else y
+    return moveaxis(y, range(count), range(axis, axis + count)) if axis else y

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.ndimage as sn
 from scipy.ndimage import _nd_image
 
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Operand, Value
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.primitives.sorting import seamless
@@ -34,14 +35,14 @@ def spline_filter1d(input: ArrayLike, order: int, axis: int, output: Array, code
         deliver(output, along(x, _prefilter(order), axis, _SPLINE_MODES.get(mode, mode)))
     else:
         matrix = sn.spline_filter1d(np.eye(x.shape[axis]), order, mode=mode)
-        deliver(output, np.moveaxis(np.moveaxis(x, axis, -1) @ matrix, -1, axis))
+        deliver(output, moveaxis(moveaxis(x, axis, -1) @ matrix, -1, axis))
 
 
 def _weights(t: Value, order: int) -> list[Value]:
     """The uniform B-splines that are not zero at ``t``, between 0 and 1."""
-    values = [np.ones(t.shape)]
+    values: list[Value] = [np.ones(t.shape)]
     for degree in range(1, order + 1):
-        raised = [np.zeros(())]
+        raised: list[Value] = [np.zeros(())]
         for r, value in enumerate(values):
             raised[-1:] = [raised[-1] + (r + 1 - t) * value / degree, (t + (degree - r - 1)) * value / degree]
         values = raised

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.signal import _sigtools, _upfirdn
 
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Operand, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.functions.ufuncs import promoted
@@ -40,7 +41,7 @@ def convolve2d(x: ArrayLike, window: ArrayLike, flips: int, mode: int, boundary:
     (a, b), outside = _operands(x, window), to_value(0 if boundary else fillvalue)
     if outside.size != 1 or (outside.dtype.kind == "c" and a.dtype.kind != "c"):
         raise ValueError("`fillvalue` must be a single number that can be cast to the output type")
-    middles = [(m // 2, (m - 1) // 2)[:: 1 if flips else -1] for m in b.shape]
+    middles = [(m // 2, (m - 1) // 2) if flips else ((m - 1) // 2, m // 2) for m in b.shape]
     widths = middles if mode == _SAME else [(m - 1, m - 1) if mode == _FULL else (0, 0) for m in b.shape]
     a = extended(a, widths, _BOUNDARIES[boundary], converted(outside.reshape(()), a.dtype))
     return to_user(window_sums(a, np.flip(b) if flips else b))
@@ -53,8 +54,8 @@ def upfirdn(
     """``phases`` holds the polyphase components: the taps for each of the ``up`` offsets, concatenated."""
     if mode != _upfirdn._check_mode("constant"):
         refuse_option("signal.upfirdn", "a mode other than 'constant'")
-    signal, taps = np.moveaxis(to_value(x), axis, 0), to_value(phases).reshape(up, -1)
+    signal, taps = moveaxis(to_value(x), axis, 0), to_value(phases).reshape(up, -1)
     (starts, offsets), width = np.divmod(down * np.arange(out.shape[axis]), up), taps.shape[1]
     padded = extended(signal, [(width - 1, width)], "constant", to_value(cval))
     terms = pick(padded, starts[:, None] + np.arange(width)) * trailing(pick(taps, offsets), signal.ndim - 1)
-    fill(out, np.moveaxis(np.sum(terms, 1), 0, axis))
+    fill(out, moveaxis(np.sum(terms, 1), 0, axis))

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.signal import _signaltools, _sigtools
 
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.banded import convolve_rows, feedback
@@ -37,7 +38,7 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int, /, *zi: ArrayLi
     top, bottom, signal, *given = together(b, a, x, *zi)
     if signal.dtype.kind not in "fc" or not signal.size:
         refuse_option("signal.lfilter", "integers alone, or an empty signal")
-    signal, state = np.moveaxis(signal, axis, -1), np.moveaxis(given[0], axis, -1) if given else None
+    signal, state = moveaxis(signal, axis, -1), moveaxis(given[0], axis, -1) if given else None
     shape = (*signal.shape[:-1], max(len(top), len(bottom)) - 1)
     if state is not None and (state.shape[-1], np.broadcast_shapes(state.shape, shape), state.ndim) != (
         shape[-1],
@@ -46,9 +47,7 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int, /, *zi: ArrayLi
     ):
         raise ValueError(f"{user_line()}: Unexpected shape for zi: it needs {shape[-1]} values along the axis")
     check(bottom[0] != 0, "the first coefficient of the denominator is zero")
-    y, last = (
-        to_user(np.moveaxis(part, -1, axis)) for part in _run(top / bottom[0], bottom / bottom[0], signal, state)
-    )
+    y, last = (to_user(moveaxis(part, -1, axis)) for part in _run(top / bottom[0], bottom / bottom[0], signal, state))
     return (y, last) if given else y
 
 
@@ -90,6 +89,6 @@ def _is_one_line(data: Array, axis: int = -1, type: str = "linear", bp: object =
 @overrides_values(_signaltools.detrend, ignores="type overwrite_data", when=_is_one_line)
 def detrend(data: ArrayLike, axis: int = -1) -> Value:
     """A closed form, where SciPy solves a least-squares problem."""
-    y = np.moveaxis(inexact(data), axis, -1)
+    y = moveaxis(inexact(data), axis, -1)
     y, ramp = y - np.mean(y, -1, keepdims=True), (np.arange(y.shape[-1]) - (y.shape[-1] - 1) / 2).astype(y.dtype)
-    return np.moveaxis(y - (y @ ramp)[..., None] * ramp / (ramp @ ramp), -1, axis)
+    return moveaxis(y - (y @ ramp)[..., None] * ramp / (ramp @ ramp), -1, axis)

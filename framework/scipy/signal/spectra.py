@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.signal import ShortTimeFFT
 
+from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.python.methods import resolved
@@ -45,13 +46,13 @@ def stft_detrend(
     axis: int = -1,
 ) -> Array:
     """Pass all the segments to SciPy at once, as a batch of signals of one segment each."""
-    signal, (first, last) = np.moveaxis(to_value(x), axis, 0), resolved(self.p_range)(x.shape[axis], p0, p1)
+    signal, (first, last) = moveaxis(to_value(x), axis, 0), resolved(self.p_range)(x.shape[axis], p0, p1)
     start = first * self.hop - self.m_num_mid + k_offset
     stop = start + (last - first) * self.hop + self.m_num
     widths = [(max(-start, 0), max(stop - len(signal), 0))] + [(0, 0)] * (x.ndim - 1)
     padded = np.pad(signal[max(start, 0) : stop], widths, **_PADDINGS[padding])
-    segments = np.moveaxis(pick(padded, self.hop * np.arange(last - first)[:, None] + np.arange(self.m_num)), 1, -1)
+    segments = moveaxis(pick(padded, self.hop * np.arange(last - first)[:, None] + np.arange(self.m_num)), 1, -1)
     rows = to_user(segments.reshape(-1, self.m_num))
     spectra = resolved(self.stft_detrend)(rows, detr, 0, 1, k_offset=self.m_num_mid)
-    spectra = np.moveaxis(to_value(spectra).reshape(*segments.shape[:-1], -1), 0, -1)
-    return to_user(np.moveaxis(spectra, -2, axis % x.ndim))
+    spectra = moveaxis(to_value(spectra).reshape(*segments.shape[:-1], -1), 0, -1)
+    return to_user(moveaxis(spectra, -2, axis % x.ndim))

@@ -38,7 +38,7 @@ def _product(A: SciPyMatrix) -> Product:
 
 
 def _iterate(
-    name: str, graphs: dict[str, Graph], options: Params, b: Value, x0: Value, *captured: Value
+    name: str, graphs: dict[str, Graph], options: Params, b: np.ndarray, x0: np.ndarray, *captured: np.ndarray
 ) -> list[Value]:
     """Run SciPy's solver on the host.
 
@@ -82,7 +82,8 @@ def _solved(name: str, products: dict[str, Product], b: Value, x0: Value, option
 
 
 def iterate(name: str, A: SciPyMatrix, b: ArrayLike, options: Params) -> tuple[Array, int]:
-    given, side = {key: value for key, value in options.items() if value is not None}, inexact(b).ravel()
+    given = {key: value for key, value in options.items() if value is not None}
+    side: Value = inexact(b).ravel()
     side = converted(side, np.result_type(side.dtype, getattr(A, "dtype", None) or side.dtype))
     if side.dtype.kind == "c" or "callback" in given:
         refuse_option(f"sparse.linalg.{name}", "a LinearOperator and complex values or a callback")

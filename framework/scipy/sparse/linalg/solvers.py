@@ -1,6 +1,6 @@
 """Sparse solves, factors and norms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import scipy.sparse
@@ -8,7 +8,7 @@ import scipy.sparse.linalg as sl
 
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import Array, ArrayLike, Scalar, Value
+from flatgrad.ad.core.types import Array, ArrayLike, Scalar, Values
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.scipy.sparse import solvers
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, lift
@@ -42,8 +42,8 @@ class _Factored(Method):
         self.factors = factors
 
     def __call__(
-        self, matrix: CsrArrays, b: Value, options: Sequence[Value], adjoint: bool, derived: bool
-    ) -> tuple[Value, list[int]]:
+        self, matrix: CsrArrays, b: np.ndarray, options: Values, adjoint: bool, derived: bool
+    ) -> tuple[np.ndarray, list[int]]:
         return self.factors.solve(b, "H" if adjoint else "N"), [0] * b.shape[1]
 
 
