@@ -46,7 +46,7 @@ P = ParamSpec("P")
 _NUMPYS = vars(np)
 
 
-class Hop(NamedTuple):
+class ViewStep(NamedTuple):
     """One step from an array to a view of it, as a getter and a setter.
 
     ``put(whole, part, inplace)`` returns ``whole`` with the part replaced, and is None for a read-only view. If
@@ -57,10 +57,10 @@ class Hop(NamedTuple):
     put: Callable[[Value, Value, bool], Value] | None
     partial: bool = False
     selection: Any = None  # set if the step only slices, takes scalar indices or takes windows
-    after: Callable[[Any], "Hop"] | None = None  # fuses this step with the ``selection`` of the previous one
+    after: Callable[[Any], "ViewStep"] | None = None  # fuses this step with the ``selection`` of the previous one
 
 
-_LOCKED = Hop(lambda whole: whole, None)
+_LOCKED = ViewStep(lambda whole: whole, None)
 
 
 class Tie:
@@ -174,7 +174,7 @@ class TracedArray(Conversions):
 
     def __init__(self, value: Value, stride: Shape | None = None) -> None:
         self.storage, self._shape, self.dtype = Storage(value), value.shape, value.dtype
-        self.steps: tuple[Hop, ...] = ()
+        self.steps: tuple[ViewStep, ...] = ()
         self.stride = stride  # in elements, as NumPy's array would have them; None for C order
         self.scalar = not value.shape
         self._read: tuple[int, Trace | None, Value] | None = None
@@ -199,7 +199,7 @@ class TracedArray(Conversions):
             self._read = (storage.version, state.stage, self.read(None))
         return self._read[2]
 
-    def _steps_to(self, step: Hop | None) -> tuple[Hop, ...]:
+    def _steps_to(self, step: ViewStep | None) -> tuple[ViewStep, ...]:
         """The view steps with ``step`` appended.
 
         Consecutive slices fuse, so neither an access nor its derivative touches the rest of the array.
@@ -208,7 +208,7 @@ class TracedArray(Conversions):
             return (*self.steps[:-1], step.after(self.steps[-1].selection))
         return self.steps if step is None else (*self.steps, step)
 
-    def read(self, last: Hop | None) -> Value:
+    def read(self, last: ViewStep | None) -> Value:
         """A part of the array, or all of it, at a cost that depends only on the size of that part."""
         storage, value = self.storage, self.storage.value
         storage.owned &= state.stage is None  # a graph keeps what it captures
@@ -216,7 +216,7 @@ class TracedArray(Conversions):
             value = step.get(value)
         return copy(value) if storage.owned else value
 
-    def through(self, step: Hop, shape: Shape, stride: Shape, dtype: np.dtype | None = None) -> "TracedArray":
+    def through(self, step: ViewStep, shape: Shape, stride: Shape, dtype: np.dtype | None = None) -> "TracedArray":
         """A new view of this array, with ``step`` applied."""
         view = object.__new__(TracedArray)
         view.storage, view.steps, view.scalar, view._read = self.storage, self._steps_to(step), False, None
@@ -244,7 +244,7 @@ class TracedArray(Conversions):
         if write is not None and not write and self.flags.writeable:
             self.steps, self._read = (*self.steps, _LOCKED), None
 
-    def write(self, step: Hop | None, new: Value) -> None:
+    def write(self, step: ViewStep | None, new: Value) -> None:
         """Replace the part that ``step`` selects, or everything, by ``new``."""
         storage, steps = self.storage, self._steps_to(step)
         self._require_writable(steps)
@@ -260,7 +260,7 @@ class TracedArray(Conversions):
         if storage.aliases:
             storage.poison_aliases()
 
-    def _require_writable(self, steps: tuple[Hop, ...]) -> None:
+    def _require_writable(self, steps: tuple[ViewStep, ...]) -> None:
         if any(step.put is None for step in steps):
             raise ValueError("assignment destination is read-only")
         if self.storage.level < state.level:
@@ -465,8 +465,8 @@ def _common_order(args: Sequence[object], shape: Shape) -> Shape | None:
         for a in args
         if isinstance(a, TracedArray | np.ndarray) and a.shape == shape
     ]
-    if vague := [type(s) for s in strides if s and type(s) is not tuple]:  # the layout depends on the path
-        return vague[0](layout.contiguous(shape))
+    if unknown := [type(s) for s in strides if s and type(s) is not tuple]:  # the layout depends on the path
+        return unknown[0](layout.contiguous(shape))
     if not strides or None in strides or (isinstance(args[0], str) and args[0] == "matmul"):
         return None
     dense = {layout.dense_like(shape, s) for s in strides if s}

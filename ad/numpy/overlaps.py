@@ -9,10 +9,10 @@ from typing import cast
 import numpy as np
 
 from flatgrad.ad.core.types import Value
-from flatgrad.ad.numpy.handle import Hop, TracedArray
+from flatgrad.ad.numpy.handle import TracedArray, ViewStep
 
 
-def _views(memory: np.ndarray, paths: list[tuple[Hop, ...]]) -> list[np.ndarray]:
+def _views(memory: np.ndarray, paths: list[tuple[ViewStep, ...]]) -> list[np.ndarray]:
     views = []
     for path in paths:
         view = memory

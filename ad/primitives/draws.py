@@ -95,7 +95,7 @@ def set_words(generator: Generator, words: np.ndarray) -> None:
         bits.state = state
 
 
-class Law(enum.IntEnum):
+class Distribution(enum.IntEnum):
     """The distributions in draws.h.
 
     The last four are the algorithms specific to RandomState and to Python's ``random``.
@@ -146,13 +146,13 @@ _spares = _Spares()
 class Sampler:
     """Runs ``function(generator, *parameters)`` on a generator of the same type as ``model``.
 
-    If ``law`` is set, draws.h can do the same, and the parameters are a float and an integer.
+    If ``distribution`` is set, draws.h can do the same, and the parameters are a float and an integer.
     """
 
     model: Generator
     function: Callable[..., Any]
     result: ArrayType
-    law: Law | None = None
+    distribution: Distribution | None = None
 
     def __call__(self, words: np.ndarray, *parameters: Value) -> tuple[np.ndarray, Any]:
         kind = type(self.model), type(bits_of(self.model))
@@ -179,10 +179,10 @@ class Draw(Primitive):
 
     def routine(self, words: ArrayType, *parameters: ArrayType, sampler: Sampler) -> Routine | None:
         is_known = type(bits_of(sampler.model)) in (np.random.PCG64, np.random.MT19937, random.Random)
-        if sampler.law is None or not is_known or numpys_functions() is None:
+        if sampler.distribution is None or not is_known or numpys_functions() is None:
             return None
         steps = [int(bool(own.shape)) for own in parameters]
-        return Routine("draws.h", "draw", WORD, (words.size, int(sampler.law), sampler.result.size, *steps))
+        return Routine("draws.h", "draw", WORD, (words.size, int(sampler.distribution), sampler.result.size, *steps))
 
 
 draw = Draw()

@@ -26,7 +26,7 @@ from flatgrad.ad.numpy.extents.lengths import (
     sweep,
 )
 from flatgrad.ad.numpy.extents.stores import store
-from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted, is_handle
+from flatgrad.ad.numpy.handle import TracedArray, ViewStep, fitted, is_handle
 from flatgrad.ad.numpy.integers import INT64, Fact, Integer, fact_of, integer, same, with_fact, within
 from flatgrad.ad.primitives.effects import Guard, in_batch, require
 from flatgrad.ad.primitives.elementwise import converted
@@ -244,8 +244,8 @@ def _through_windows(array: TracedArray, index: object) -> Array | None:
         cleared = scatter(whole, zeros(ArrayType(new.shape, new.dtype)), *indices, axes=axes, add=False)
         return scatter(cleared, new, *indices, axes=axes, add=True)
 
-    hop = Hop(lambda whole: transposed(gather(whole, *indices, axes=axes), order), put)
-    view = array.through(hop, shape, tuple(array.element_strides[axis] for axis in kept))
+    step = ViewStep(lambda whole: transposed(gather(whole, *indices, axes=axes), order), put)
+    view = array.through(step, shape, tuple(array.element_strides[axis] for axis in kept))
     return view[tuple(slice(None) if _is_dynamic(e) else e for e in entries if e is None or type(e) is slice)]
 
 

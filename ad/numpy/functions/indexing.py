@@ -14,7 +14,7 @@ from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import ArrayLike, Index, IndexItem, Shape, Value
 from flatgrad.ad.numpy import integers
 from flatgrad.ad.numpy.functions import mixed
-from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted, unwrap, wrap
+from flatgrad.ad.numpy.handle import TracedArray, ViewStep, fitted, unwrap, wrap
 from flatgrad.ad.numpy.overlaps import as_numpy_reads
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives.effects import in_batch, require
@@ -166,14 +166,14 @@ class Selection:
             new, add = stages[1].put(stages[0].get(x), new, add, False), False
         return stages[0].put(x, new, add, inplace) if stages else x + new if add else new
 
-    def step(self, add: bool = False) -> Hop:
+    def step(self, add: bool = False) -> ViewStep:
         partial = 0 not in self.shape + self.source and (bool(self.picks) or not _is_whole(self.region, self.source))
-        step = Hop(self.get, lambda x, new, inplace: self.put(x, new, inplace, add), partial)
+        step = ViewStep(self.get, lambda x, new, inplace: self.put(x, new, inplace, add), partial)
         if not self.is_view or any(source is None for source, _, _ in self.axes):
             return step
         return step._replace(selection=self, after=lambda outer: outer.then(self, add))
 
-    def then(self, inner: "Selection", add: bool) -> Hop:
+    def then(self, inner: "Selection", add: bool) -> ViewStep:
         """Compose this selection with ``inner``, a selection from its result, into one view step."""
         own = (inner.picks.get(axis, part) for axis, part in enumerate(inner.region))
         parts = [self.picks.get(axis, part) for axis, part in enumerate(self.region)]

@@ -16,26 +16,26 @@ from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import ArrayLike, ArrayT, AxisLike, Casting, DTypeLike, ShapeLike, UserArray, Value
 from flatgrad.ad.numpy.functions.mixed import is_mixed
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype, result_type
-from flatgrad.ad.numpy.handle import Hop, TracedArray, on_values, wrap
+from flatgrad.ad.numpy.handle import TracedArray, ViewStep, on_values, wrap
 from flatgrad.ad.numpy.values import asoperand, asvalue
 from flatgrad.ad.primitives import elementwise
 
 
-class VagueStrides(tuple[int, ...]):
+class UnknownStrides(tuple[int, ...]):
     """Placeholder strides for an array whose memory layout depends on the path: those of C order, or of a view of
     it."""
 
 
-def is_vague(a: object) -> bool:
-    return type(a) is TracedArray and type(a.stride) is VagueStrides
+def has_unknown_layout(a: object) -> bool:
+    return type(a) is TracedArray and type(a.stride) is UnknownStrides
 
 
-def vague_strides(shape: Shape) -> VagueStrides:
-    return VagueStrides(layout.contiguous(shape))
+def unknown_strides(shape: Shape) -> UnknownStrides:
+    return UnknownStrides(layout.contiguous(shape))
 
 
 def require_known_layout(a: object) -> None:
-    if is_vague(a):
+    if has_unknown_layout(a):
         raise refuse("depends on the memory layout of an array, which depends on traced conditions; take a .copy()")
 
 
@@ -86,7 +86,7 @@ def implements_or_keeps(target: Callable[..., object], keeps: Callable[..., obje
 
 
 def viewed(
-    a: ArrayT, step: Hop, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: np.dtype | None = None
+    a: ArrayT, step: ViewStep, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: np.dtype | None = None
 ) -> ArrayT:
     """Apply a view step.
 
@@ -130,9 +130,9 @@ def reshape(a: UserArray, shape: ShapeLike, order: str = "C", *, copy: bool | No
         raise ValueError(f"cannot reshape array of size {a.size} into shape {as_shape(shape)}")
     if in_fortran_order(a, order):
         return reshape(a.T, new[::-1]).T
-    if is_vague(a) and layout.reshape(old, (1,) * len(old), new) is None:  # it merges axes
+    if has_unknown_layout(a) and layout.reshape(old, (1,) * len(old), new) is None:  # it merges axes
         a = _view_or_copy(a)
-    step = Hop(lambda x: reshaped(x, new), lambda whole, part, inplace: reshaped(part, old))
+    step = ViewStep(lambda x: reshaped(x, new), lambda whole, part, inplace: reshaped(part, old))
     return viewed(a, step, new, lambda strides: layout.reshape(old, strides, new))
 
 
@@ -146,7 +146,7 @@ def ravel(a: UserArray, order: str = "C") -> UserArray:
         a = transpose(a, [next(moving) if strides[axis] else axis for axis in range(a.ndim)])
     elif in_fortran_order(a, order):
         a = a.T
-    if is_vague(a):
+    if has_unknown_layout(a):
         a = _view_or_copy(a)
     elif type(a) is TracedArray and not layout.is_contiguous(a.shape, a.element_strides):
         a = derived(a, lambda x: x)
@@ -158,7 +158,7 @@ def transpose(a: UserArray, axes: AxisLike = None) -> UserArray:
     order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
     if len(order) != a.ndim:
         raise ValueError("axes don't match array")
-    step = Hop(lambda x: transposed(x, order), lambda whole, part, inplace: transposed(part, inverse(order)))
+    step = ViewStep(lambda x: transposed(x, order), lambda whole, part, inplace: transposed(part, inverse(order)))
     return viewed(a, step, tuple(a.shape[i] for i in order), lambda strides: tuple(strides[i] for i in order))
 
 
@@ -199,7 +199,7 @@ def broadcast_to(array: UserArray, shape: ShapeLike, subok: bool = False) -> Use
     new = as_shape(shape)
     if np.broadcast_shapes(array.shape, new) != new:
         raise ValueError(f"cannot broadcast an array of shape {array.shape} to shape {new}")
-    step = Hop(lambda x: broadcasted(x, new), None)
+    step = ViewStep(lambda x: broadcasted(x, new), None)
     if type(array) is TracedArray and array.scalar:
         array = TracedArray(asvalue(array))
         array.scalar = False
@@ -210,7 +210,7 @@ def _part(a: UserArray, get: Callable[[Value], Value], put: Callable[[Value, Val
     if type(a) is TracedArray and a.scalar:
         return wrap(with_weak(get(a.value), is_weak(a.value)))
     dtype = np.finfo(a.dtype).dtype
-    return viewed(a, Hop(get, put), a.shape, lambda strides: tuple(2 * s for s in strides), dtype)
+    return viewed(a, ViewStep(get, put), a.shape, lambda strides: tuple(2 * s for s in strides), dtype)
 
 
 @implements(np.real, role="handles")
@@ -226,7 +226,7 @@ def real(val: UserArray) -> UserArray:
 def imag(val: UserArray) -> UserArray:
     if val.dtype.kind != "c":
         blank = derived(val, lambda x: zeros(type_of(x)))
-        return viewed(blank, Hop(lambda x: x, None), val.shape, lambda strides: strides)
+        return viewed(blank, ViewStep(lambda x: x, None), val.shape, lambda strides: strides)
     return _part(
         val, elementwise.imag, lambda whole, part, inplace: elementwise.make_complex(elementwise.real(whole), part)
     )
@@ -236,8 +236,8 @@ def laid_out(new: ArrayT, like: UserArray | None, order: str) -> ArrayT:
     """Set the memory order of a new array as ``order`` prescribes. That order decides which reshapes are views."""
     if isinstance(new, TracedArray):
         order = _letter(order, "K")
-        if order in ("A", "K") and is_vague(like):
-            new.stride = vague_strides(new.shape) if new.ndim > 1 else None
+        if order in ("A", "K") and has_unknown_layout(like):
+            new.stride = unknown_strides(new.shape) if new.ndim > 1 else None
         elif order == "K" and type(like) is TracedArray and like.stride and like.shape == new.shape:
             new.stride = layout.dense_like(new.shape, like.stride)
         elif in_fortran_order(like, order):
@@ -261,7 +261,7 @@ def astype(
     x: UserArray, dtype: DTypeLike, *, order: str = "K", casting: Casting = "unsafe", copy: bool = True
 ) -> UserArray:
     order = _letter(order, "K")
-    if not copy and x.dtype == dtype and is_vague(x) and order != "K":
+    if not copy and x.dtype == dtype and has_unknown_layout(x) and order != "K":
         return laid_out(_view_or_copy(x), x, order)
     if not copy and x.dtype == dtype and not is_mixed(x) and _has_order(x, order):
         return x

@@ -15,7 +15,7 @@ from flatgrad.ad.core.shapes import moveaxis, reshaped
 from flatgrad.ad.core.types import ArrayLike, ArrayT, AxisLike, UserArray, Value
 from flatgrad.ad.numpy.functions.indexing import along
 from flatgrad.ad.numpy.functions.shapes import as_shape, viewed
-from flatgrad.ad.numpy.handle import Hop, TracedArray, wrap
+from flatgrad.ad.numpy.handle import TracedArray, ViewStep, wrap
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives.indexing import gather, scatter
 
@@ -140,7 +140,7 @@ def diagonal_view(a: ArrayT, offset: int, axis1: int, axis2: int, writable: bool
     def put(x: Value, new: Value, inplace: bool) -> Value:
         return scatter(x, moveaxis(new, -1, 0), *picks, axes=axes, add=False, inplace=inplace)
 
-    step, shape = Hop(get, put if writable else None, True), (*(a.shape[axis] for axis in rest), len(steps))
+    step, shape = ViewStep(get, put if writable else None, True), (*(a.shape[axis] for axis in rest), len(steps))
     return viewed(a, step, shape, lambda s: (*(s[axis] for axis in rest), s[axes[0]] + s[axes[1]]))
 
 

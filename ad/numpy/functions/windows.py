@@ -11,7 +11,7 @@ from flatgrad.ad.core.shapes import inverse, transposed
 from flatgrad.ad.core.types import AxisLike, Shape, ShapeLike, UserArray, Value
 from flatgrad.ad.numpy.functions.indexing import Selection
 from flatgrad.ad.numpy.functions.shapes import as_shape, viewed
-from flatgrad.ad.numpy.handle import Hop
+from flatgrad.ad.numpy.handle import ViewStep
 from flatgrad.ad.primitives.indexing import as_index, region_shape, slice_
 from flatgrad.ad.primitives.windows import unfold
 
@@ -33,12 +33,12 @@ class _Windows(NamedTuple):
             order.insert(order.index(axis) + 1, own)
         return transposed(x, inverse(order))
 
-    def step(self) -> Hop:
-        return Hop(self.get, None, selection=self)
+    def step(self) -> ViewStep:
+        return ViewStep(self.get, None, selection=self)
 
-    def then(self, inner: Selection, add: bool) -> Hop:
+    def then(self, inner: Selection, add: bool) -> ViewStep:
         if inner.picks or not all(type(part) is range and part.step > 0 for part in inner.region):
-            return Hop(lambda x: inner.get(self.get(x)), None)
+            return ViewStep(lambda x: inner.get(self.get(x)), None)
         parts = zip(self.region, as_index(tuple(inner.region)), strict=True)
         return self._replace(region=tuple(whole[part] for whole, part in parts)).step()  # type: ignore[misc]
 

@@ -13,7 +13,7 @@ from flatgrad.ad.core.types import ArrayLike, Casting, Index, UserArray, Value
 from flatgrad.ad.numpy.functions.indexing import Selection, taken
 from flatgrad.ad.numpy.functions.selection import confined, index_along
 from flatgrad.ad.numpy.functions.ufuncs import promoted
-from flatgrad.ad.numpy.handle import Hop, TracedArray, deliver, fitted, plain_write, unwrap
+from flatgrad.ad.numpy.handle import TracedArray, ViewStep, deliver, fitted, plain_write, unwrap
 from flatgrad.ad.numpy.values import asvalue, holds_traced, truth
 
 T = TypeVar("T")
@@ -42,7 +42,9 @@ def flat_view(a: UserArray) -> Any:
     if type(a) is not TracedArray:
         return a.flat
     shape, flat = a.shape, (a.size,)
-    return a.through(Hop(lambda x: reshaped(x, flat), lambda whole, part, inplace: reshaped(part, shape)), flat, (1,))
+    return a.through(
+        ViewStep(lambda x: reshaped(x, flat), lambda whole, part, inplace: reshaped(part, shape)), flat, (1,)
+    )
 
 
 class FlatIterator:

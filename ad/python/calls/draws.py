@@ -19,7 +19,7 @@ from flatgrad.ad.numpy.boundary import Flat, is_numeric, to_user, to_value
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives import draws
-from flatgrad.ad.primitives.draws import Generator, Law, Sampler, words_of
+from flatgrad.ad.primitives.draws import Distribution, Generator, Sampler, words_of
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.python import access, paths
@@ -36,16 +36,18 @@ from flatgrad.ad.python.rewriting import rewritten
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _FLOAT, _INT = np.dtype(np.float64), np.dtype(np.int64)
-_IN_PYTHON: dict[Law, Callable[..., object]] = {
-    Law.UNIFORM: lambda g, x, n, size: g.random() if isinstance(g, random.Random) else g.random(size),
-    **dict.fromkeys((Law.NORMAL, Law.POLAR), lambda g, x, n, size: g.standard_normal(size)),
-    **dict.fromkeys((Law.EXPONENTIAL, Law.INVERTED), lambda g, x, n, size: g.standard_exponential(size)),
-    Law.GAMMA: lambda g, x, n, size: g.standard_gamma(x, size),
-    Law.POISSON: lambda g, x, n, size: g.poisson(x, size),
-    Law.BINOMIAL: lambda g, x, n, size: g.binomial(n, x, size),
-    Law.BOUNDED: lambda g, x, n, size: g.integers(n, size=size),
-    Law.MASKED: lambda g, x, n, size: g.randint(n, size=size),
-    Law.BELOW: lambda g, x, n, size: g.randrange(n),
+_IN_PYTHON: dict[Distribution, Callable[..., object]] = {
+    Distribution.UNIFORM: lambda g, x, n, size: g.random() if isinstance(g, random.Random) else g.random(size),
+    **dict.fromkeys((Distribution.NORMAL, Distribution.POLAR), lambda g, x, n, size: g.standard_normal(size)),
+    **dict.fromkeys(
+        (Distribution.EXPONENTIAL, Distribution.INVERTED), lambda g, x, n, size: g.standard_exponential(size)
+    ),
+    Distribution.GAMMA: lambda g, x, n, size: g.standard_gamma(x, size),
+    Distribution.POISSON: lambda g, x, n, size: g.poisson(x, size),
+    Distribution.BINOMIAL: lambda g, x, n, size: g.binomial(n, x, size),
+    Distribution.BOUNDED: lambda g, x, n, size: g.integers(n, size=size),
+    Distribution.MASKED: lambda g, x, n, size: g.randint(n, size=size),
+    Distribution.BELOW: lambda g, x, n, size: g.randrange(n),
 }
 _RESTARTS = ("seed", "set_state", "setstate")
 
@@ -98,13 +100,21 @@ class Drawing:
         streams.find(self.generator)
         return sample
 
-    def by_law(self, law: Law, size: object, *shaped: object, real: object = 0.0, whole: object = 0) -> Any:
+    def sample_from(
+        self, distribution: Distribution, size: object, *shaped: object, real: object = 0.0, whole: object = 0
+    ) -> Any:
         shape = _shape(size, real, whole, *shaped)
         given = [converted(with_weak(to_value(x), False), dtype) for x, dtype in ((real, _FLOAT), (whole, _INT))]
-        _require_no_derivative(law.name.lower(), given)
-        is_whole = law in (Law.POISSON, Law.BINOMIAL, Law.BOUNDED, Law.MASKED, Law.BELOW)
-        function = functools.partial(_IN_PYTHON[law], size=shape or None)
-        sampler = Sampler(self.generator, function, ArrayType(shape, _INT if is_whole else _FLOAT), law)
+        _require_no_derivative(distribution.name.lower(), given)
+        is_whole = distribution in (
+            Distribution.POISSON,
+            Distribution.BINOMIAL,
+            Distribution.BOUNDED,
+            Distribution.MASKED,
+            Distribution.BELOW,
+        )
+        function = functools.partial(_IN_PYTHON[distribution], size=shape or None)
+        sampler = Sampler(self.generator, function, ArrayType(shape, _INT if is_whole else _FLOAT), distribution)
         return _given(self.sampled(sampler, *(broadcasted(x, shape) if x.shape else x for x in given)))
 
     def on_host(self, function: Callable[..., object], name: str, /, *args: object, **kwargs: object) -> Any:
@@ -139,7 +149,7 @@ class Drawing:
         return _number(_real(scale) * standard if loc is None else _real(loc) + _real(scale) * standard, size)
 
     def random(self, size: object = None) -> Any:
-        return _number(self.by_law(Law.UNIFORM, size), size)
+        return _number(self.sample_from(Distribution.UNIFORM, size), size)
 
     def rand(self, *shape: int) -> Any:
         return self.random(shape or None)
@@ -147,10 +157,10 @@ class Drawing:
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: object = None) -> Any:
         width = _real(high) - _real(low)
         _holds(np.isfinite(width) & (self.is_legacy | (width >= 0)), "high - low is negative or not finite")
-        return _number(_real(low) + width * self.by_law(Law.UNIFORM, size, width), size)
+        return _number(_real(low) + width * self.sample_from(Distribution.UNIFORM, size, width), size)
 
     def standard_normal(self, size: object = None) -> Any:
-        return _number(self.by_law(Law.POLAR if self.is_legacy else Law.NORMAL, size), size)
+        return _number(self.sample_from(Distribution.POLAR if self.is_legacy else Distribution.NORMAL, size), size)
 
     def randn(self, *shape: int) -> Any:
         return self.standard_normal(shape or None)
@@ -162,7 +172,9 @@ class Drawing:
         return _number(np.exp(self.normal(mean, sigma, size)), size)
 
     def standard_exponential(self, size: object = None) -> Any:
-        return _number(self.by_law(Law.INVERTED if self.is_legacy else Law.EXPONENTIAL, size), size)
+        return _number(
+            self.sample_from(Distribution.INVERTED if self.is_legacy else Distribution.EXPONENTIAL, size), size
+        )
 
     def exponential(self, scale: object = 1.0, size: object = None) -> Any:
         return self._scaled(self.standard_exponential(_shape(size, scale) or None), None, scale, size)
@@ -171,7 +183,7 @@ class Drawing:
         if self.is_legacy:
             return self.method("standard_gamma", shape, size)
         _holds(~np.signbit(shape), "shape < 0")
-        return _number(self.by_law(Law.GAMMA, size, real=shape), size)
+        return _number(self.sample_from(Distribution.GAMMA, size, real=shape), size)
 
     def gamma(self, shape: object, scale: object = 1.0, size: object = None) -> Any:
         return self._scaled(self.standard_gamma(shape, _shape(size, shape, scale) or None), None, scale, size)
@@ -181,13 +193,13 @@ class Drawing:
 
     def poisson(self, lam: Any = 1.0, size: object = None) -> Any:
         _holds((_real(lam) >= 0) & (_real(lam) < 9.2e18), "lam < 0, or lam is too large or NaN")
-        return _number(self.by_law(Law.POISSON, size, real=lam), size)
+        return _number(self.sample_from(Distribution.POISSON, size, real=lam), size)
 
     def binomial(self, n: Any, p: Any, size: object = None) -> Any:
         if self.is_legacy or to_value(n).dtype.kind not in "iu":
             return self.method("binomial", n, p, size)
         _holds((_real(n) >= 0) & (_real(p) >= 0) & (_real(p) <= 1), "n < 0, or p is not in [0, 1]")
-        return _number(self.by_law(Law.BINOMIAL, size, real=p, whole=n), size)
+        return _number(self.sample_from(Distribution.BINOMIAL, size, real=p, whole=n), size)
 
     def integers(self, low: Any, high: Any = None, size: object = None) -> Any:
         ends = [to_value(x) for x in ((0, low) if high is None else (low, high))]
@@ -196,7 +208,9 @@ class Drawing:
         first, end = map(to_user, ends)
         _holds(first < end, "low >= high")
         with np.errstate(over="ignore"):
-            found = first + self.by_law(Law.MASKED if self.is_legacy else Law.BOUNDED, size, whole=end - first)
+            found = first + self.sample_from(
+                Distribution.MASKED if self.is_legacy else Distribution.BOUNDED, size, whole=end - first
+            )
         return _number(found, size) if self.is_legacy else found
 
     def choice(self, a: Any, size: object = None, replace: bool = True, p: Any = None) -> Any:
@@ -246,7 +260,7 @@ class StdlibDrawing:
         if any(to_value(x).dtype != _INT for x in (first, end)) or (type(end - first) is int and end - first >> 32):
             return self.base.method("randrange", start, stop)
         _holds((end > first) & (end - first < 2**32), "the range is empty, or too wide to compile")
-        return first + _number(self.base.by_law(Law.BELOW, None, whole=end - first), None)
+        return first + _number(self.base.sample_from(Distribution.BELOW, None, whole=end - first), None)
 
     def randint(self, a: Any, b: Any) -> Any:
         return self.randrange(a, b + 1)

@@ -12,7 +12,7 @@ from flatgrad.ad.core.graph import Staged
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, is_numeric
 from flatgrad.ad.numpy.functions.mixed import is_mixed
-from flatgrad.ad.numpy.functions.shapes import is_vague
+from flatgrad.ad.numpy.functions.shapes import has_unknown_layout
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import Guard, Miss, host_call, require
 from flatgrad.ad.python import paths
@@ -63,7 +63,7 @@ def _called_back(path: paths.PathStage, function: Function, arguments: object) -
     is_stateless = heap.is_leaf(owner) if owner is not None else hasattr(function, "__name__")
     if not _is_data(inputs) or not is_stateless or any(map(labelled.is_table, tree.leaves(arguments))):
         raise TypeError
-    if any(is_mixed(x) or is_vague(x) for x in inputs.leaves):
+    if any(is_mixed(x) or has_unknown_layout(x) for x in inputs.leaves):
         raise TypeError
     if not all(type(value) is Staged or isinstance(value, np.ndarray | np.generic) for value in inputs.values):
         raise TypeError  # it has a derivative, or is part of a batch

@@ -24,9 +24,9 @@ from flatgrad.ad.numpy.carry import LeafType
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
 from flatgrad.ad.numpy.functions import mixed
-from flatgrad.ad.numpy.functions.shapes import VagueStrides, is_vague, vague_strides
+from flatgrad.ad.numpy.functions.shapes import UnknownStrides, has_unknown_layout, unknown_strides
 from flatgrad.ad.numpy.functions.ufuncs import to_dtype
-from flatgrad.ad.numpy.handle import Hop, Storage, TracedArray
+from flatgrad.ad.numpy.handle import Storage, TracedArray, ViewStep
 from flatgrad.ad.numpy.integers import INT64, Fact, fact_of, integer, with_fact
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import converted, where
@@ -159,8 +159,8 @@ class ContentsType(AbstractType):
 
 def _strides_of(x: Any) -> Shape | None:
     """The strides of a copy of ``x``: None for C order, a tuple for Fortran order, and otherwise unknown."""
-    if is_vague(x) or not (x.flags.c_contiguous or x.flags.f_contiguous):
-        return vague_strides(x.shape)
+    if has_unknown_layout(x) or not (x.flags.c_contiguous or x.flags.f_contiguous):
+        return unknown_strides(x.shape)
     return None if x.flags.c_contiguous else tuple(np.cumprod((1, *x.shape[:-1])).tolist())
 
 
@@ -184,7 +184,7 @@ class Leaf(AbstractType):
 
     @property
     def is_lossy(self) -> bool:
-        return len(self.types) > 1 or type(self.stride) is VagueStrides
+        return len(self.types) > 1 or type(self.stride) is UnknownStrides
 
     def _survives_in(self, dtype: np.dtype) -> bool:
         """Whether a cast to ``dtype`` keeps the value and, for an integer, the width at which it overflows."""
@@ -206,7 +206,7 @@ class Leaf(AbstractType):
             return None
         types = self.types | other.types
         types -= {kind for kind, wider in mixed.SUPERTYPES.items() if wider in types}
-        stride = self.stride if self.stride == other.stride else vague_strides(a.shape)
+        stride = self.stride if self.stride == other.stride else unknown_strides(a.shape)
         return Leaf(LeafType(a.shape, dtype, a.weak and b.weak), self.is_scalar, stride, types, self.is_writable)
 
     def fits(self, value: object) -> bool:
@@ -238,7 +238,7 @@ class Leaf(AbstractType):
         array.scalar = self.is_scalar
         mixed.of_types(array, self.types)
         if not self.is_writable:
-            array = array.through(Hop(lambda x: x, None), array.shape, array.element_strides)
+            array = array.through(ViewStep(lambda x: x, None), array.shape, array.element_strides)
         return array if self.is_scalar else given.made(array)
 
 
