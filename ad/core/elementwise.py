@@ -27,15 +27,21 @@ def c_suffix(dtype: np.dtype) -> str:
 
 
 class Elementwise(Primitive):
-    """``partials`` has one entry per operand: ``lambda result, *operands: derivative``, a constant, or None for
-    zero. With no partials at all the function is piecewise constant. A real function of a complex number gives
-    the d for which its tangent is Re(d t).
+    """An elementwise primitive. Creating one registers it in ``TABLE``.
 
-    ``c`` maps dtype kinds to C, in which ``{0}`` and ``{1}`` are operands, ``{t}`` is their type and ``{f}`` is
-    the suffix of libm's float functions. Other kinds are called back on the host. ``result`` maps the operands'
-    dtype to the result's. ``cost`` is its time in additions, roughly. For the kinds in ``scalar``, the CPU's headers
-    have a second form of its function, for code outside the lanes of a vector. Unless that gives the same bits, a
-    backward pass must not compute the value again: it could miss that the value was a maximum.
+    Args:
+        function: The implementation on NumPy arrays.
+        *partials: One partial derivative per operand: ``lambda result, *operands: derivative``, a constant, or None for
+            zero. With none at all, the function is piecewise constant. A real function of a complex operand gives the d
+            for which its tangent is Re(d t).
+        name: The primitive's name, by default that of ``function``.
+        result: Maps the operands' dtype to the result's.
+        cost: The approximate time, in additions.
+        scalar: The dtype kinds for which the CPU's headers have a separate scalar version, used outside SIMD code.
+            Unless that gives the same bits, a backward pass must not recompute the value: it could fail to recognise it
+            as a maximum.
+        **c: C expressions, keyed by dtype kinds. ``{0}`` and ``{1}`` are the operands, ``{t}`` is their type and
+            ``{f}`` is the suffix of libm's float functions. Other kinds call back to NumPy.
     """
 
     total = cheap = True
@@ -141,7 +147,7 @@ class _Cast(Elementwise):
             return f"fg_{c_suffix(target)}({re}, {im})"
         if source.kind in "fc" and target.kind in "iu":  # C leaves a float that does not fit undefined
             return f"fg_to_{c_suffix(target)}({re})"
-        if source.kind == "b" and target.kind == "f":  # nor for the conversion of one
+        if source.kind == "b" and target.kind == "f":  # GCC does not vectorise a cast from bool to float
             return f"{re} ? ({c_suffix(target)})1 : ({c_suffix(target)})0"
         return re
 
