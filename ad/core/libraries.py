@@ -6,8 +6,7 @@ import sys
 
 _NUMERICAL = {"numpy", "scipy", "cupy", "cupyx"}
 _OTHERS = {"tqdm", "pandas", "matplotlib", "torch", "jax", "numba", "mpi4py", "pytest", "_pytest"}
-# Ours, but with branches and loops on traced values, so compiled just as a user's code is.
-_PLAIN = {"flatgrad.sampling.chain", "flatgrad.sampling.metric", "flatgrad.sampling.nuts"}
+_TRACED_AS_USERS: set[str] = set()
 
 
 class Author(enum.Enum):
@@ -28,7 +27,7 @@ def author(module: str | None) -> Author:
         return Author.USER if is_elsewhere else Author.STANDARD
     if f"{module}.".startswith(("xarray.", "numpy.polynomial.", "numpy.ma.")):  # plain Python on top of NumPy
         return Author.STANDARD
-    if top == "flatgrad" and module not in _PLAIN:
+    if top == "flatgrad" and module not in _TRACED_AS_USERS:
         return Author.FLATGRAD
     return Author.NUMERICAL if top in _NUMERICAL else Author.OTHER if top in _OTHERS else Author.USER
 
@@ -36,6 +35,16 @@ def author(module: str | None) -> Author:
 @functools.cache
 def is_library(module: str | None) -> bool:
     return author(module) is not Author.USER
+
+
+def trace_as_users_code(module: str) -> None:
+    """Declare that a module of ours branches or loops on traced values, so it must get hooks as a user's code does.
+
+    The module calls this with its ``__name__``, straight after its imports.
+    """
+    _TRACED_AS_USERS.add(module)
+    author.cache_clear()  # they may have been asked about it earlier in its import
+    is_library.cache_clear()
 
 
 @functools.cache

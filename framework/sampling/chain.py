@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.core.libraries import trace_as_users_code
 from flatgrad.ad.core.types import Array, Key
 from flatgrad.ad.numpy import random
 from flatgrad.sampling.metric import Metric, estimated, unit_metric
 from flatgrad.sampling.nuts import Density, Point, Statistics, transition
+
+trace_as_users_code(__name__)
 
 WINDOW = 256  # the most draws from which a metric is estimated
 SHORTEST_WINDOW = 10

@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.core.libraries import trace_as_users_code
 from flatgrad.ad.core.types import Array
+
+trace_as_users_code(__name__)
 
 DENSE = 64  # up to this many coordinates, the metric may have full rank
 # The greatest rank beyond that. From 26 on, OpenBLAS finds eigenvectors on threads that compete with the chains.

@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.core.libraries import trace_as_users_code
 from flatgrad.ad.core.types import Array, Key
 from flatgrad.ad.numpy import random
 from flatgrad.sampling.metric import Metric, apply_low_rank
+
+trace_as_users_code(__name__)
 
 Density = Callable[[Array], tuple[float, Array]]  # gives the log density and its gradient
 DIVERGENCE = 1000.0  # the energy error at which a trajectory counts as divergent
