@@ -64,7 +64,7 @@ def function_call(function: Function, counterpart: Function) -> Function:
     return call
 
 
-def method_call(array: Any, name: str) -> Function:
+def method_call(array: np.ndarray, name: str) -> Function:
     def call(*args: object, **kwargs: object) -> object:
         is_traced, held = _needs_hooks(args, kwargs), promotion.read(array)
         effects = effects_of(getattr(np.ndarray, name, None), (array, *args), kwargs) or PURE
