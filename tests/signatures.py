@@ -43,6 +43,9 @@ def mistakes() -> None:
 
 def conversions(plain: np.ndarray, value: Value, handle: TracedArray) -> None:
     assert_type(to_value(handle), Value)
+    assert_type(to_user(value), UserArray)
+    assert_type(reshape(value, shape=(1,)), Value)
+    assert_type(handle[0].T + 1, TracedArray)
     assert_type(concrete(value), np.ndarray)
     assert_type(snapshot(plain), np.ndarray)
     assert_type(moveaxis(value, 0, 1), Value)
@@ -53,6 +56,7 @@ def conversions(plain: np.ndarray, value: Value, handle: TracedArray) -> None:
 def handle_for_value(handle: TracedArray, held: UserArray) -> None:
     reshape(handle, shape=(1,))  # type: ignore[arg-type]
     reshaped(held, (1,))  # type: ignore[arg-type]
+    reshaped(to_user(to_value(held)), (1,))  # type: ignore[arg-type]
     concrete(handle)  # type: ignore[arg-type]
     to_user(handle)  # type: ignore[arg-type]
     TracedArray(handle)  # type: ignore[arg-type]
@@ -60,6 +64,7 @@ def handle_for_value(handle: TracedArray, held: UserArray) -> None:
 
 def traced_for_plain(value: Value, handle: TracedArray) -> None:
     snapshot(value)  # type: ignore[arg-type]
+    snapshot(-value.sum())  # type: ignore[arg-type]
     snapshot(handle)  # type: ignore[arg-type]
     value[0] = 1.0  # type: ignore[index]
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, DTypeLike, Index, Params, ShapeLike, Value
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Traced = TypeVar("Traced", bound="ArrayMethods")
 Role = Literal["value", "creates", "handles"]
 
 
@@ -109,8 +110,14 @@ def is_of_xarray(other: object) -> bool:
     return _is_from("xarray", type(other))  # type: ignore[arg-type]
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., Array]:
-    def method(self: "ArrayMethods", other: object) -> Array:
+class _Method(Protocol):
+    """A method that gives a tracer on a tracer, and a handle on a handle."""
+
+    def __get__(self, instance: Traced, owner: type | None = None, /) -> Callable[..., Traced]: ...
+
+
+def _operator(name: str, reflected: bool = False) -> _Method:
+    def method(self: "ArrayMethods", other: object) -> object:
         if (result := self._on_floats(name, (other, self) if reflected else (self, other))) is not None:
             return result
         if defers_to(type(other)) or other is None or isinstance(other, str):  # type: ignore[arg-type]
@@ -122,15 +129,15 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Array]:
             return REGISTRY["sparse operator"].function(name, *((other, self) if reflected else (self, other)))
         return self._apply(REGISTRY["operator"], (name, other, self) if reflected else (name, self, other), {})
 
-    return method
+    return cast(_Method, method)
 
 
-def _unary(name: str) -> Callable[..., Array]:
-    return lambda self: self._apply(REGISTRY["operator"], (name, self), {})
+def _unary(name: str) -> _Method:
+    return cast(_Method, lambda self: self._apply(REGISTRY["operator"], (name, self), {}))
 
 
-def _method(function: Callable[..., object]) -> Callable[..., Array]:
-    return lambda self, *args, **kwargs: self.__array_function__(function, (), (self, *args), kwargs)
+def _method(function: Callable[..., object]) -> _Method:
+    return cast(_Method, lambda self, *args, **kwargs: self.__array_function__(function, (), (self, *args), kwargs))
 
 
 def _one_or_many(args: tuple[object, ...]) -> object:
@@ -150,7 +157,7 @@ class ArrayMethods:
     def _apply(self, implementation: Implementation, args: Sequence[object], kwargs: Params) -> Any:
         return invoke(implementation, args, kwargs)
 
-    def _on_floats(self, name: str, operands: Sequence[object]) -> Array | None:
+    def _on_floats(self, name: str, operands: Sequence[object]) -> Self | None:
         """A fast path for ufuncs on floats. None if these operands need the general path."""
 
     def _unsupported(
@@ -212,11 +219,11 @@ class ArrayMethods:
         return self.size * self.dtype.itemsize
 
     @property
-    def T(self) -> Array:
+    def T(self) -> Self:
         return self.transpose()
 
     @property
-    def mT(self) -> Array:
+    def mT(self) -> Self:
         return self.swapaxes(-1, -2)
 
     def __len__(self) -> int:
@@ -224,38 +231,39 @@ class ArrayMethods:
             raise TypeError("len() of unsized object")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, index: Index) -> Array:
+    def __getitem__(self, index: Index) -> Self:
         return self._apply(REGISTRY["getitem"], (self, index), {})
 
-    def reshape(self, *shape: ShapeLike, **kwargs: object) -> Array:
+    def reshape(self, *shape: ShapeLike, **kwargs: object) -> Self:
         return self._apply(REGISTRY[np.reshape], (self, _one_or_many(shape)), kwargs)
 
-    def transpose(self, *axes: AxisLike | np.ndarray) -> Array:
+    def transpose(self, *axes: AxisLike | np.ndarray) -> Self:
         return self._apply(REGISTRY[np.transpose], (self, _one_or_many(axes) if axes else None), {})
 
-    def astype(self, dtype: DTypeLike, **kwargs: object) -> Array:
+    def astype(self, dtype: DTypeLike, **kwargs: object) -> Self:
         return self._apply(REGISTRY[np.astype], (self, dtype), kwargs)
 
-    def copy(self, order: str = "C") -> Array:
+    def copy(self, order: str = "C") -> Self:
         return self._apply(REGISTRY[np.copy], (self, order), {})
 
-    def flatten(self, order: str = "C") -> Array:
+    def flatten(self, order: str = "C") -> Self:
         return self.ravel(order).copy()
 
-    def conj(self, out: Array | None = None) -> Array | Self:
+    def conj(self, out: Array | None = None) -> Self:
         return np.conjugate(self, out) if self.dtype.kind == "c" or out is not None else self
 
-    def compress(self, condition: ArrayLike, *args: object, **kwargs: object) -> Array:
+    def compress(self, condition: ArrayLike, *args: object, **kwargs: object) -> Self:
         return self.__array_function__(np.compress, (), (condition, self, *args), kwargs)
 
-    def clip(self, min: ArrayLike | None = None, max: ArrayLike | None = None, *out: Array, **kwargs: object) -> Array:
+    def clip(self, min: ArrayLike | None = None, max: ArrayLike | None = None, *out: Array, **kwargs: object) -> Self:
         return self.__array_function__(np.clip, (), (self, min, max, *out), kwargs)
 
     conjugate = conj
-    real, imag = property(_method(np.real)), property(_method(np.imag))
+    real = property(lambda self: self.__array_function__(np.real, (), (self,), {}))
+    imag = property(lambda self: self.__array_function__(np.imag, (), (self,), {}))
     ravel, swapaxes, squeeze = _method(np.ravel), _method(np.swapaxes), _method(np.squeeze)
     sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
     max, min, std, var = _method(np.max), _method(np.min), _method(np.std), _method(np.var)

@@ -1,6 +1,7 @@
 """Half precision. bfloat16 comes from ml_dtypes, which is optional, and NumPy does not count it among the floats."""
 
 import sys
+from typing import cast
 
 import numpy as np
 
@@ -24,9 +25,9 @@ def is_half(dtype: object) -> bool:
     return getattr(dtype, "char", "") == "e" or is_bfloat16(dtype)
 
 
-def widened(x: ArrayT) -> ArrayT | np.ndarray:
+def widened(x: ArrayT) -> ArrayT:
     """A half-precision array as float32, in which it is summed. Anything else stays as it is."""
-    return x.astype(FLOAT32) if is_half(getattr(x, "dtype", None)) else x
+    return cast(ArrayT, x.astype(FLOAT32)) if is_half(getattr(x, "dtype", None)) else x
 
 
 def finfo(dtype: np.dtype) -> np.finfo:

@@ -6,14 +6,14 @@ primitives/elementwise.py has the table of all the others.
 import cmath
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from flatgrad.ad.core.dtypes import dtype_kind, is_bfloat16, is_half
 from flatgrad.ad.core.shapes import broadcasted, sum_to, with_element_rank
 from flatgrad.ad.core.tracing import ArrayType, Primitive, Tracer, is_inexact, refuse
-from flatgrad.ad.core.types import Cotangents, DTypeLike, Flags, JvpResult, Value, Values, VjpResult
+from flatgrad.ad.core.types import Cotangents, DTypeLike, Flags, JvpResult, Operand, Value, Values, VjpResult
 
 _FILLED = 256  # elements from which an array of one known number is not worth making
 Partial = Callable[..., Value] | complex | None
@@ -45,6 +45,10 @@ class Elementwise(Primitive):
     """
 
     total = cheap = True
+
+    if TYPE_CHECKING:  # it has one result
+
+        def __call__(self, *args: Operand, **params: object) -> Value: ...
 
     def __init__(
         self,

@@ -3,13 +3,24 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
 from flatgrad.ad.core.dtypes import FLOAT32, is_half
 from flatgrad.ad.core.tracing import ArrayType, Primitive, or_zeros, repeated, type_of
-from flatgrad.ad.core.types import ArrayT, Cotangents, Flags, JvpResult, Shape, Tangents, Value, Values, VjpResult
+from flatgrad.ad.core.types import (
+    ArrayT,
+    Cotangents,
+    Flags,
+    JvpResult,
+    Operand,
+    Shape,
+    Tangents,
+    Value,
+    Values,
+    VjpResult,
+)
 
 
 class _MoveAxis(Protocol):
@@ -79,6 +90,10 @@ class Linear(Primitive):
 
     total = True
 
+    if TYPE_CHECKING:  # it has one result
+
+        def __call__(self, *args: Operand, **params: object) -> Value: ...
+
     def transpose(self, *args: Any, **params: Any) -> Any:
         """``(g, operand_type)``: the operand's cotangent. For complex maps this is the conjugate transpose."""
         raise NotImplementedError
@@ -95,7 +110,7 @@ class Reshape(Linear):
     name = "reshape"
     cheap = view = True
 
-    def evaluate(self, x: Value, shape: Shape) -> Value:
+    def evaluate(self, x: np.ndarray, shape: Shape) -> Value:
         return x.reshape(shape)
 
     def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
@@ -112,7 +127,7 @@ class Transpose(Linear):
     name = "transpose"
     cheap = view = True
 
-    def evaluate(self, x: Value, axes: Shape) -> Value:
+    def evaluate(self, x: np.ndarray, axes: Shape) -> Value:
         return x.transpose(axes)
 
     def infer(self, x: ArrayType, axes: Shape) -> ArrayType:
@@ -129,7 +144,7 @@ class Broadcast(Linear):
     name = "broadcast"
     cheap = view = True
 
-    def evaluate(self, x: Value, shape: Shape) -> Value:
+    def evaluate(self, x: np.ndarray, shape: Shape) -> Value:
         return repeated(x, shape) if isinstance(x, np.generic) else np.broadcast_to(x, shape)
 
     def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
@@ -148,7 +163,7 @@ class Copy(Linear):
     name = "copy"
     cheap = view = True
 
-    def evaluate(self, x: Value) -> Value:
+    def evaluate(self, x: np.ndarray) -> Value:
         return x.copy()
 
     def infer(self, x: ArrayType) -> ArrayType:
@@ -164,7 +179,7 @@ class Copy(Linear):
 class Sum(Linear):
     name = "sum"
 
-    def evaluate(self, x: Value, axes: Shape) -> Value:
+    def evaluate(self, x: np.ndarray, axes: Shape) -> Value:
         return x.sum(axes, FLOAT32).astype(x.dtype) if is_half(x.dtype) else x.sum(axes, x.dtype)
 
     def infer(self, x: ArrayType, axes: Shape) -> ArrayType:
@@ -186,7 +201,7 @@ class Concatenate(Primitive):
     name = "concatenate"
     total = True
 
-    def evaluate(self, *parts: Value, axis: int) -> Value:
+    def evaluate(self, *parts: np.ndarray, axis: int) -> Value:
         return np.concatenate(parts, axis)
 
     def infer(self, *parts: ArrayType, axis: int) -> ArrayType:

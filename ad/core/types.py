@@ -8,8 +8,9 @@ Inside the engine the checker tells three kinds of array apart:
 - A *handle*, ``TracedArray``, is the mutable array that the user's code holds under a transform. It refers to a value
   but is not one. ``UserArray`` is a handle or a plain array. ``to_value`` and ``to_user`` convert each way.
 
-Public signatures say ``Array``, which is ``np.ndarray``, because a user treats a handle as one. NumPy's own stubs also
-say ``np.ndarray`` or ``Any`` for the result of a function such as ``np.sin``, even where it is traced.
+Public signatures say ``Array``, which is ``np.ndarray``, because a user treats a handle as one; ``to_public`` is
+``to_user`` with that type. NumPy's own stubs also say ``np.ndarray`` or ``Any`` for the result of a function such as
+``np.sin``, even where it is traced.
 """
 
 from collections.abc import Callable, Sequence

@@ -22,7 +22,7 @@ from flatgrad.ad.core.tape import Tape, vjp_flat
 from flatgrad.ad.core.types import Array, Flags, JvpResults, Tangents, Value, Values, VjpResults
 from flatgrad.ad.extension.orders import on_derivative
 from flatgrad.ad.extension.rules import CallRules, identity, ruled, with_rules
-from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, to_public, to_value
 from flatgrad.ad.primitives.elementwise import stop_gradient
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ def measure_probe(measure: Callable[[T, T], Array], x: T) -> Array:
         return [stop_gradient(to_value(measure(given.rebuild(args), given.rebuild(dots))))], [None]
 
     nothing = stage(lambda: [np.zeros(())[()]], [])
-    return to_user(with_rules(nothing, CallRules(probe=rule), given.values)[0])
+    return to_public(with_rules(nothing, CallRules(probe=rule), given.values)[0])
 
 
 def detach_probe(x: T) -> T:

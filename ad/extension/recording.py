@@ -12,7 +12,7 @@ from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Array, Cotangents, Flags, Values, VjpResults
 from flatgrad.ad.extension.rules import CallRules, with_rules
 from flatgrad.ad.numpy import extents
-from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, to_public, to_value
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
 from flatgrad.ad.primitives import sorting
@@ -61,19 +61,19 @@ def selected(array: Array, index: Array | slice | tuple[slice, ...]) -> Array:
 
 def seamless(x: Array) -> Array:
     """``x``, marked for the jump search: the caller's result is continuous across a search or a comparison of it."""
-    return to_user(sorting.seamless(to_value(x)))
+    return to_public(sorting.seamless(to_value(x)))
 
 
 def strong_product(a: Array, b: Array) -> Array:
     """``a * b``, which stays zero when a factor is zero, even against NaN or infinity."""
-    return to_user(scale(to_value(a), to_value(b)))
+    return to_public(scale(to_value(a), to_value(b)))
 
 
 class Recorded:
     """A recorded function from arrays like ``examples`` to one array. ``closed`` holds the arrays that it captures."""
 
     def __init__(self, f: Callable[..., Array], *examples: Array) -> None:
-        graph, captured = stage(lambda *args: [to_value(f(*map(to_user, args)))], Flat(examples).types, "ode.solve")
+        graph, captured = stage(lambda *args: [to_value(f(*map(to_public, args)))], Flat(examples).types, "ode.solve")
         self._graph = without_effects(graph)
         self.closed: list[Array] = wrap(captured)
 
@@ -82,7 +82,7 @@ class Recorded:
         result."""
         values = [to_value(x) for x in (*closed, *args)]
         pulled = vjp_flat(self._graph, values, wanted)[1]([to_value(g)])
-        return [to_user(or_zeros(*pair)) for pair in select([*zip(pulled, values, strict=True)], wanted)]
+        return [to_public(or_zeros(*pair)) for pair in select([*zip(pulled, values, strict=True)], wanted)]
 
 
 def with_pullback(

@@ -8,6 +8,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from flatgrad.ad.core import ArrayType, state, type_of
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.elementwise import add_values
@@ -62,7 +64,7 @@ class WithRules(Call):
 
     name = "with_rules"
 
-    def evaluate(self, *args: Value, graphs: tuple[Graph], **_: object) -> list[Value]:
+    def evaluate(self, *args: np.ndarray, graphs: tuple[Graph], **_: object) -> list[Value]:
         return super().evaluate(*args, graphs=graphs)
 
     def infer(self, *types: ArrayType, graphs: tuple[Graph], **_: object) -> list[ArrayType]:

@@ -9,7 +9,7 @@ from flatgrad.ad.core import state, type_of
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import stage
 from flatgrad.ad.core.types import Array
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.primitives.frontal import frontal_factors, frontal_solve
 from flatgrad.ad.primitives.fronts import frontal_plan
 from flatgrad.ad.transforms.sparsity.colouring import SparseJacobian
@@ -28,7 +28,7 @@ def sparse_jacobian(f: Callable[[Array], Array], x: Array, limit: float) -> Entr
     """The Jacobian of ``f`` at ``x``. None if it has more than ``limit`` entries, or if ``f`` cannot be recorded."""
     value = to_value(x)
     try:
-        closure = stage(lambda y: [to_value(f(to_user(y)))], [type_of(value)], "ode.solve")
+        closure = stage(lambda y: [to_value(f(to_public(y)))], [type_of(value)], "ode.solve")
         jacobian = SparseJacobian(closure, limit=limit)
     except TooDenseError:
         return None
@@ -36,7 +36,7 @@ def sparse_jacobian(f: Callable[[Array], Array], x: Array, limit: float) -> Entr
         if all(trace.concrete for trace in state.traces):
             return None
         raise
-    return Entries(*jacobian.pattern.coords, to_user(jacobian(value).data))
+    return Entries(*jacobian.pattern.coords, to_public(jacobian(value).data))
 
 
 def sparse_solver(matrix: Entries, n: int) -> Callable[[Array], Array]:
@@ -44,4 +44,4 @@ def sparse_solver(matrix: Entries, n: int) -> Callable[[Array], Array]:
     vector."""
     plan, entries = frontal_plan(matrix.rows, matrix.columns, n), to_value(matrix.values)
     factors = frontal_factors(entries, plan.assembly, plan=plan)
-    return lambda b: to_user(frontal_solve(entries, to_value(b), factors, plan.sweep, plan=plan, adjoint=False))
+    return lambda b: to_public(frontal_solve(entries, to_value(b), factors, plan.sweep, plan=plan, adjoint=False))

@@ -17,7 +17,7 @@ from flatgrad.ad.extension.locking import HeldModes, LockedRun
 from flatgrad.ad.extension.orders import observed
 from flatgrad.ad.extension.probing import direction
 from flatgrad.ad.extension.rules import ignoring_ties
-from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, to_public, to_value
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import stop_gradient, untied
 from flatgrad.ad.python import record_if_pure
@@ -37,7 +37,7 @@ def record_field(f: Callable[[Array, Array], Array], t: Array, u: Array) -> "Rec
     """Record ``f(t, u)``, or return the reason why that fails. Outside a transform ``f`` must also have no effects."""
 
     def flat(*values: Value) -> Values:
-        return [to_value(f(*map(to_user, values)))]
+        return [to_value(f(*map(to_public, values)))]
 
     types = Flat((t, u)).types
     try:
@@ -56,7 +56,7 @@ class RecordedField:
         self._switches: dict[int, Switches | None] = {0: None}
 
     def __call__(self, t: Array, u: Array) -> Array:
-        return to_user(self._closure(to_value(t), to_value(u))[0])
+        return to_public(self._closure(to_value(t), to_value(u))[0])
 
     def switches(self, order: int) -> "Switches | None":
         """The switches that matter to a derivative of this order. Orders with the same switches share one object."""
@@ -121,17 +121,17 @@ class Switches:
         """Evaluate with the ``held`` switches locked in ``modes``. With ``seen``, a switch stays locked only while the
         mode that its operands give equals ``seen``."""
         args = [*self._closure.captured, to_value(t), to_value(u)]
-        return Reading(*map(to_user, self._read(args, modes, held, seen)))
+        return Reading(*map(to_public, self._read(args, modes, held, seen)))
 
     def frozen(self, t: Array, u: Array, modes: Array, held: Array) -> Reading:
         """``read`` without derivatives. If there are kinks, a directional derivative is appended to the result, so that
         a jump of the slope shows too."""
         args = self._constants(t, u)
         if not self.has_kinks:
-            return Reading(*map(to_user, self._read(args, modes, held, None)))
+            return Reading(*map(to_public, self._read(args, modes, held, None)))
         moves = [*[None] * len(self._closure.captured), *(direction(zeros(type_of(x)), 0) for x in args[-2:])]
         (result, *rest), dots = jvp_flat(lambda *values: self._read(values, modes, held, None), args, moves)
-        return Reading(*map(to_user, [np.concatenate([result, or_zeros(dots[0], result)]), *rest]))
+        return Reading(*map(to_public, [np.concatenate([result, or_zeros(dots[0], result)]), *rest]))
 
     def surfaces(self, t: Array, u: Array, rate: Array, modes: Array, held: Array) -> Array:
         """A fingerprint of the surface of each switch that is at its jump: the shift of its crossing time under one
@@ -145,7 +145,7 @@ class Switches:
 
         moves = [direction(x, seed) if is_inexact(x.dtype) else None for seed, x in enumerate(args)]
         along = [*[None] * len(self._closure.captured), np.ones(())[()], to_value(rate)]
-        return to_user(stop_gradient(change(moves) / change(along)))
+        return to_public(stop_gradient(change(moves) / change(along)))
 
     def guard_derivative(self, t: Array, u: Array, missed: Array, make_error: JumpErrorMaker) -> Array:
         """``u``, whose derivative raises an error if it is with respect to an input that moves a ``missed`` jump."""
@@ -158,9 +158,9 @@ class Switches:
             for line, mask in self._places(lambda jump: bool(jump.sources & moving)).items():
                 require(np.isnan(values[1]) | ~mask, functools.partial(make_error, line), values[1])
 
-        when = to_value(np.where(missed, to_user(stop_gradient(to_value(t))), np.nan))
+        when = to_value(np.where(missed, to_public(stop_gradient(to_value(t))), np.nan))
         values = [to_value(u), when, *(captured[i] for i in inputs)]
-        return to_user(observed(values, act, lambda flags: [any(flags), *flags[1:]])[0])
+        return to_public(observed(values, act, lambda flags: [any(flags), *flags[1:]])[0])
 
     def _constants(self, t: Array, u: Array) -> list[Value]:
         return [stop_gradient(x) if is_inexact(x.dtype) else x for x in [*self._closure.captured, *Flat((t, u)).values]]

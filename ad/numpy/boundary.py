@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from flatgrad.ad.core.device import is_cupy, placed_like
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.libraries import is_library
-from flatgrad.ad.core.types import Array, Shape, Tangents, Tree, Value, Values
+from flatgrad.ad.core.types import Array, Shape, Tangents, Tree, UserArray, Value, Values
 from flatgrad.ad.numpy.handle import Tie, TracedArray, unwrap, wrap
 from flatgrad.ad.numpy.values import NUMBERS, asvalue, is_foreign, snapshot, without_labels
 
@@ -114,11 +114,18 @@ def to_value(leaf: object) -> Value:
     return value
 
 
-def to_user(value: Value | np.generic, weak: bool = False, writable: bool = False) -> Any:
+def to_user(value: Value | np.generic, weak: bool = False, writable: bool = False) -> UserArray:
     """Wrap a value as a new array for the user. With ``writable``, even an integer array accepts traced writes."""
     if state.nans and not state.traces:
         state.nans.release([value])
     return wrap(value, writable) if value.shape else wrap(with_weak(value, weak))
+
+
+class _ToPublic(Protocol):
+    def __call__(self, value: Value | np.generic, weak: bool = False, writable: bool = False) -> Array: ...
+
+
+to_public = cast(_ToPublic, to_user)  # the same function, for code whose signatures call a handle an Array
 
 
 def order_of(leaf: Any) -> Shape | None:
@@ -244,7 +251,7 @@ class Flat:
     def derivative(self, values: Tangents) -> Any:
         """A tree of this layout with a new array per floating-point value, and None for every other leaf."""
         remaining = zip(values, self.values, self.weak, strict=True)
-        leaves: list[Array | None] = []
+        leaves: list[UserArray | None] = []
         for flag in self.traced:
             value, own, weak = next(remaining) if flag else (None, None, False)
             if own is None or not is_inexact(own.dtype):

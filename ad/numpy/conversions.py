@@ -7,7 +7,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.history import is_differentiating
-from flatgrad.ad.core.types import Array, DTypeLike, Value
+from flatgrad.ad.core.types import DTypeLike, Value
 
 NUMERALS = re.compile(r"\d+\.\d+(?:e[-+]?\d+)?|\d+e[-+]?\d+")
 _MAX_SHOWN = 100_000
@@ -144,7 +144,7 @@ class Conversions(ArrayMethods):
     def __ceil__(self) -> int:
         return math.ceil(self._concrete_rounded(np.ceil))
 
-    def __round__(self, digits: int | None = None) -> int | Array:
+    def __round__(self, digits: int | None = None) -> int | Self:
         return round(self._concrete_rounded(np.rint)) if digits is None else self.round(digits)
 
     def __contains__(self, item: object) -> bool:

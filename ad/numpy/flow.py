@@ -16,7 +16,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.tape import Tape
 from flatgrad.ad.core.types import Array, ArrayLike, Tree, Value, Values
-from flatgrad.ad.numpy.boundary import Flat, as_data, require_no_labels, require_unbatched, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, as_data, require_no_labels, require_unbatched, to_public, to_value
 from flatgrad.ad.numpy.carry import Carry
 from flatgrad.ad.numpy.values import truth
 from flatgrad.ad.primitives import elementwise
@@ -97,7 +97,7 @@ def while_loop(
 
     def iteration(x: State) -> tuple[State, Array]:
         new = carry.from_values(carry.values(carry.accept(body(x))))
-        return new, to_user(_predicate(cond(new), "the condition of while_loop"))
+        return new, to_public(_predicate(cond(new), "the condition of while_loop"))
 
     recorded = carry.record(iteration, [], "while_loop")[0]
 
@@ -145,7 +145,7 @@ def fori_loop(
         for i in range(first, last):
             leaves = carry.renew(carry.accept(body(i, carry.build(leaves))), leaves)
         return carry.build(leaves)
-    recorded = carry.record(lambda x, i: (body(to_user(i, weak=True), x), None), [INDEX], "fori_loop")[0]
+    recorded = carry.record(lambda x, i: (body(to_public(i, weak=True), x), None), [INDEX], "fori_loop")[0]
 
     def flat(i: Value, values: Values, _: Values) -> Iteration:
         return TRUE, recorded(*values, first + i), []
@@ -250,7 +250,7 @@ def _scan_in_python(
         leaves = carry.renew(carry.accept(new), leaves)
     assert outputs is not None
     columns = zip(*(outputs.fit(rows[i]) for i in sorted(rows)), strict=True)
-    return carry.build(leaves), outputs.build([to_user(np.stack(column)) for column in columns])
+    return carry.build(leaves), outputs.build([to_public(np.stack(column)) for column in columns])
 
 
 def _record(f: Callable[..., Tree], operands: Tree, name: str, results: Callable[[Tree], Values]) -> Closure:
@@ -314,4 +314,4 @@ def attempt(f: Callable[[], tuple[ArrayLike, State]]) -> tuple[Array, State]:
         values = values if ok else [elementwise.stop_gradient(value) for value in values]
     else:
         ok, *values = attempted.bind(stage(flat, [], "jit"))
-    return to_user(ok), outputs[0].rebuild(values)
+    return to_public(ok), outputs[0].rebuild(values)

@@ -12,7 +12,7 @@ import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeGuard, cast, final
+from typing import Any, NamedTuple, ParamSpec, Self, TypeGuard, cast, final
 
 import numpy as np
 
@@ -278,7 +278,7 @@ class TracedArray(Conversions):
     def __setitem__(self, index: Index, new: ArrayLike) -> None:
         invoke(REGISTRY["setitem"], (self, index, new), {})
 
-    def view(self, dtype: DTypeLike | None = None, type: type = np.ndarray) -> Array:
+    def view(self, dtype: DTypeLike | None = None, type: type = np.ndarray) -> Self:
         if type is not np.ndarray or (dtype is not None and dtype is not np.ndarray and dtype != self.dtype):
             raise TraceError(
                 f"{user_line()} reinterprets the bytes of a traced array, which would lose its derivative; "
@@ -345,7 +345,7 @@ class TracedArray(Conversions):
             explain(error, theirs, args, kwargs)
             raise
 
-    def astype(self, dtype: DTypeLike, *args: object, **kwargs: object) -> Array:
+    def astype(self, dtype: DTypeLike, *args: object, **kwargs: object) -> Self:
         return self._call(REGISTRY[np.astype], _astype, (self, dtype, *args), kwargs)
 
     def _on_floats(self, name: str, operands: Sequence[Any]) -> UserArray | None:

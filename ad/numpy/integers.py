@@ -230,7 +230,7 @@ def _overflow() -> Guard:
 def _require_no_wrap(name: str, operands: Sequence[Integer]) -> None:
     a, b = (converted(with_weak(x, False), np.dtype(np.float64)) for x in operands)
     with np.errstate(all="ignore"):
-        fits = np.abs(_ESTIMATES[name](a, b)) < LARGEST
+        fits: Value = np.abs(_ESTIMATES[name](a, b)) < LARGEST
         if name in ("add", "subtract") and type(step := operands[1]) is int:
             step, x = step if name == "add" else -step, with_weak(operands[0], False)
             fits = x <= 2**63 - 1 - step if step >= 0 else x >= -(2**63) - step

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from flatgrad.ad.core import shapes
 from flatgrad.ad.core.graph import Atom, Node, Stage, Staged, Var
 from flatgrad.ad.core.types import Array, Value
-from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.ad.numpy.boundary import to_public
 from flatgrad.ad.numpy.handle import is_handle
 from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, add
 from flatgrad.ad.primitives.indexing import slice_, update
@@ -22,7 +22,7 @@ def parts_of(vector: Array, spans: Sequence[tuple[int, int]]) -> list[Array]:
     if not is_handle(vector) or vector.ndim != 1 or not isinstance(vector.value, Staged):
         return [vector[..., start:stop] for start, stop in spans]
     slicer = _Slicer()
-    return [to_user(slicer.cut(vector.value, range(*span))) for span in spans]
+    return [to_public(slicer.cut(vector.value, range(*span))) for span in spans]
 
 
 def _value(stage: Stage, atom: Atom) -> Value:

@@ -222,7 +222,7 @@ def uniform(
     low, high = asvalue(minval).astype(dtype), asvalue(maxval).astype(dtype)
     require_fits("minval", low, shape)
     require_fits("maxval", high, shape)
-    return low + (high - low) * _unit(key, shape, dtype)
+    return cast(Array, low + (high - low) * _unit(key, shape, dtype))
 
 
 @on_values
@@ -248,7 +248,7 @@ def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = float) -> Array:
         radial, angular = (_fraction(word).reshape(shape) for word in _blocks(key, shape))
     else:
         radial, angular = (_unit(key, shape, dtype, stream) for stream in (0, 1))
-    return _box_muller(radial, angular).astype(dtype)
+    return cast(Array, _box_muller(radial, angular).astype(dtype))
 
 
 def _box_muller(radial: Value, angular: Value) -> Value:
@@ -281,7 +281,7 @@ def bernoulli(key: Key, p: ArrayLike = 0.5, shape: ShapeLike | None = None) -> A
     p = asvalue(p)
     shape = p.shape if shape is None else as_shape(shape)
     require_fits("p", p, shape)
-    return _unit(key, shape, np.dtype(np.float32 if p.dtype == np.float32 else np.float64)) < p
+    return cast(Array, _unit(key, shape, np.dtype(np.float32 if p.dtype == np.float32 else np.float64)) < p)
 
 
 def _offset(bound: ArrayLike, name: str, shape: Shape, limits: np.iinfo, below: int) -> Value:
@@ -329,7 +329,7 @@ def randint(key: Key, shape: ShapeLike, minval: ArrayLike, maxval: ArrayLike, dt
     upper, lower = _bits(key, shape), _bits(key, shape, 1)
     carried = upper * span + _high_product(lower, span) < upper * span
     drawn = np.where(span == 0, upper, _high_product(upper, span) + carried)
-    return (first + drawn - np.uint64(-limits.min)).astype(dtype).reshape(shape)[()]
+    return cast(Array, (first + drawn - np.uint64(-limits.min)).astype(dtype).reshape(shape)[()])
 
 
 @on_values

@@ -44,7 +44,7 @@ class BandedSolve(Primitive):
     name = "banded_solve"
     multiple = total = True
 
-    def evaluate(self, band: Value, b: Value, upper: int) -> list[Value | np.generic]:
+    def evaluate(self, band: np.ndarray, b: np.ndarray, upper: int) -> list[Value | np.generic]:
         from scipy.linalg import get_lapack_funcs
 
         lower = len(band) - 1 - upper
@@ -111,7 +111,7 @@ class Feedback(Primitive):
     name = "feedback"
     total = True
 
-    def evaluate(self, a: Value, x: Value) -> Value:
+    def evaluate(self, a: np.ndarray, x: np.ndarray) -> Value:
         import scipy.signal
 
         one = np.ones(1, a.dtype)

@@ -18,7 +18,7 @@ class Convolution(Primitive):
     name = "convolution"
     total = True
 
-    def evaluate(self, a: Value, v: Value, start: int, length: int) -> Value:
+    def evaluate(self, a: np.ndarray, v: np.ndarray, start: int, length: int) -> Value:
         if length == abs(len(a) - len(v)) + 1:
             return np.convolve(a, v, "valid")
         if 2 * length * (min(len(a), len(v)) + _CALL) > len(a) * len(v):

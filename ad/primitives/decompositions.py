@@ -1,7 +1,7 @@
 """Cholesky, QR, pivoted LU and the pseudo-inverse, and the base class of all matrix decompositions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -107,7 +107,7 @@ class Cholesky(Decomposition):
 
     name = "cholesky"
 
-    def evaluate(self, a: Value) -> list[Value]:
+    def evaluate(self, a: np.ndarray) -> list[Value]:
         try:
             return [np.linalg.cholesky(a)]
         except np.linalg.LinAlgError:
@@ -159,7 +159,7 @@ class QR(Decomposition):
 
     name = "qr"
 
-    def evaluate(self, a: Value, complete: bool) -> list[Value]:
+    def evaluate(self, a: np.ndarray, complete: bool) -> list[Value]:
         return list(np.linalg.qr(a, "complete" if complete else "reduced"))
 
     def infer(self, a: ArrayType, complete: bool) -> list[ArrayType]:
@@ -194,7 +194,7 @@ class PivotedLU(Decomposition):
 
     name = "pivoted_lu"
 
-    def evaluate(self, a: Value) -> list[Value]:
+    def evaluate(self, a: np.ndarray) -> list[Value]:
         return lu.evaluate(a)
 
     def infer(self, a: ArrayType) -> list[ArrayType]:
@@ -209,7 +209,9 @@ class PivotedLU(Decomposition):
     def push(self, a: Value, factors: Values, da: Value) -> list[Value]:
         packed, order = factors
         low, up = triangle(packed, True, strict=True) + np.eye(a.shape[-1], dtype=a.dtype), triangle(packed, False)
-        rates = divide_right(divide_left(low, np.take_along_axis(da, order[..., None], -2), True), up, False)
+        rates = divide_right(
+            divide_left(low, np.take_along_axis(da, cast(np.ndarray, order)[..., None], -2), True), up, False
+        )
         return [low @ triangle(rates, True, strict=True) + triangle(rates, False) @ up, order]
 
 
@@ -219,7 +221,7 @@ class PseudoInverse(Decomposition):
 
     name = "pinv"
 
-    def evaluate(self, a: Value, cutoff: Value) -> list[Value]:
+    def evaluate(self, a: np.ndarray, cutoff: np.ndarray) -> list[Value]:
         u, s, vh = np.linalg.svd(a, full_matrices=False)
         kept = s > cutoff[..., None] * s[..., :1]
         noise = 4 * a.shape[-2] * np.finfo(a.dtype).eps * s[..., :1]

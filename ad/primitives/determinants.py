@@ -60,7 +60,7 @@ class Cofactors(Stacked):
 
     name = "cofactors"
 
-    def evaluate(self, a: Value, *directions: Value) -> Value:
+    def evaluate(self, a: np.ndarray, *directions: np.ndarray) -> Value:
         n = a.shape[-1]
         if len(directions) >= n:
             return np.zeros_like(a)
@@ -107,7 +107,7 @@ class Determinant(Stacked):
     name = "det"
     total = True
 
-    def evaluate(self, a: Value) -> Value:
+    def evaluate(self, a: np.ndarray) -> Value:
         return np.linalg.det(a)
 
     def infer(self, a: ArrayType) -> ArrayType:
@@ -129,7 +129,7 @@ class LogDeterminant(Stacked):
     name = "slogdet"
     multiple = total = True
 
-    def evaluate(self, a: Value) -> list[Value]:
+    def evaluate(self, a: np.ndarray) -> list[Value]:
         return list(np.linalg.slogdet(a))
 
     def infer(self, a: ArrayType) -> list[ArrayType]:

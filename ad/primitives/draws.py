@@ -170,7 +170,7 @@ class Draw(Primitive):
     multiple = True
     differentiable = False
 
-    def evaluate(self, words: Value, *parameters: Value, sampler: Sampler) -> list[Value]:
+    def evaluate(self, words: np.ndarray, *parameters: np.ndarray, sampler: Sampler) -> list[Value]:
         after, sample = sampler(np.asarray(words), *parameters)
         return [after, np.asarray(sample, sampler.result.dtype).reshape(sampler.result.shape)[()]]
 

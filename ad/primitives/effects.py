@@ -90,7 +90,7 @@ class Check(Primitive):
     multiple = effect = True
     differentiable = False
 
-    def evaluate(self, ok: Value, *values: Value, error: ErrorMaker, batch_axes: int) -> list[Value]:
+    def evaluate(self, ok: np.ndarray, *values: np.ndarray, error: ErrorMaker, batch_axes: int) -> list[Value]:
         if not ok.all():
             first = int(ok.argmin())
             batch_index = state.batch_index + batch_element_at(first, ok.shape, batch_axes)
@@ -156,7 +156,7 @@ class HostCall(Primitive):
     multiple = True
 
     def evaluate(
-        self, *args: Value, function: Callable[..., Values], types: Sequence[ArrayType], **_: object
+        self, *args: np.ndarray, function: Callable[..., Values], types: Sequence[ArrayType], **_: object
     ) -> list[Value]:
         results = [np.asarray(r) for r in function(*[a.copy() for a in args])]
         if [r.shape for r in results] != [t.shape for t in types]:
@@ -182,7 +182,7 @@ class HostEffect(HostCall):
         """Pass the user's line as a parameter, since the node may have no output to carry it."""
         return super().__call__(*args, **{"line": state.line or here(), **params})
 
-    def evaluate(self, *args: Value, **params: Any) -> list[Value]:
+    def evaluate(self, *args: np.ndarray, **params: Any) -> list[Value]:
         effect = functools.partial(super().evaluate, *args, **params)
         return once(params["line"][:2], effect, None if params["types"] else list)
 
@@ -205,7 +205,7 @@ class Barrier(Linear):
     name = "barrier"
     total = False
 
-    def evaluate(self, x: Value, token: object) -> Value:
+    def evaluate(self, x: np.ndarray, token: object) -> Value:
         return x
 
     def infer(self, x: ArrayType, token: object) -> ArrayType:

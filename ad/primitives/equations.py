@@ -19,7 +19,7 @@ class Sylvester(Primitive):
 
     name = "sylvester"
 
-    def evaluate(self, a: Value, b: Value, q: Value, failure: str) -> Value:
+    def evaluate(self, a: np.ndarray, b: np.ndarray, q: np.ndarray, failure: str) -> Value:
         import scipy.linalg
 
         if not q.size or not (np.isfinite(a).all() and np.isfinite(b).all()):
@@ -57,7 +57,7 @@ class ComplexResultError(np.linalg.LinAlgError, TraceError):
 class _MatrixFunction(Primitive):
     """The SciPy function of this name, on the principal branch. ``line`` is the user's line, for error messages."""
 
-    def evaluate(self, a: Value, line: str) -> Value:
+    def evaluate(self, a: np.ndarray, line: str) -> Value:
         import scipy.linalg
 
         result = getattr(scipy.linalg, self.name)(a) if np.isfinite(a).all() else np.full_like(a, np.nan)
@@ -119,7 +119,7 @@ class Riccati(Primitive):
 
     name = "riccati"
 
-    def evaluate(self, *args: Value, discrete: bool, line: str) -> Value:
+    def evaluate(self, *args: np.ndarray, discrete: bool, line: str) -> Value:
         import scipy.linalg
 
         solve = scipy.linalg.solve_discrete_are if discrete else scipy.linalg.solve_continuous_are

@@ -19,7 +19,7 @@ class ExactSum(Primitive):
     name = "fsum"
     multiple = total = True
 
-    def evaluate(self, x: Value) -> list[Value]:
+    def evaluate(self, x: np.ndarray) -> list[Value]:
         sums, status = np.full(x.shape[:-1], np.nan), np.zeros(x.shape[:-1], np.int64)
         for row in np.ndindex(sums.shape):
             try:

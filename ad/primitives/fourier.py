@@ -76,7 +76,7 @@ class Fourier(Linear):
     def __init__(self, name: str) -> None:
         self.name, self.is_inverse = name, name.startswith("i")
 
-    def evaluate(self, x: Value, n: int, norm: str) -> Value:
+    def evaluate(self, x: np.ndarray, n: int, norm: str) -> Value:
         return getattr(np.fft, self.name)(x, n, norm=norm)
 
     def infer(self, x: ArrayType, n: int, norm: str) -> ArrayType:
@@ -133,7 +133,7 @@ class FourierOfColumns(Fourier):
     def suits(n: int, columns: int, dtype: np.dtype) -> bool:
         return is_smooth(n) and n <= 8 * _LONGEST_IN_LANES and columns >= _MANY and dtype.char in "FD"
 
-    def evaluate(self, x: Value, n: int, norm: str) -> Value:
+    def evaluate(self, x: np.ndarray, n: int, norm: str) -> Value:
         return getattr(np.fft, self.of_rows.name)(x, n, -2, norm=norm)
 
     def infer(self, x: ArrayType, n: int, norm: str) -> ArrayType:
@@ -165,7 +165,7 @@ class Trigonometric(Linear):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def evaluate(self, x: Value, type: int) -> Value:
+    def evaluate(self, x: np.ndarray, type: int) -> Value:
         import scipy.fft
 
         return getattr(scipy.fft, self.name)(x, type, norm="ortho")

@@ -90,7 +90,9 @@ class FrontalSolve(Primitive):
     name = "frontal_solve"
     total = True
 
-    def evaluate(self, _: Value, b: Value, factors: Value, __: Value, plan: FrontalPlan, adjoint: bool) -> Value:
+    def evaluate(
+        self, _: np.ndarray, b: np.ndarray, factors: np.ndarray, __: np.ndarray, plan: FrontalPlan, adjoint: bool
+    ) -> Value:
         from scipy.sparse import csc_array, csr_array
         from scipy.sparse.linalg import spsolve_triangular
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
@@ -73,9 +74,9 @@ class LinearRecurrence(Stacked):
     name = "recurrence"
     total = True
 
-    def evaluate(self, a: Value, b: Value) -> Value:
+    def evaluate(self, a: Value, b: Value) -> np.ndarray:
         """Odd-even reduction: composing adjacent steps halves the length, so the total work is linear."""
-        y = b.copy()
+        y = cast(np.ndarray, b).copy()
         if b.shape[-1] > 1:
             odd, even = np.s_[..., 1::2], np.s_[..., :-1:2]
             with np.errstate(all="ignore"):

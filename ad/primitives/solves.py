@@ -59,7 +59,7 @@ def _suits_lapack(a: Value) -> bool:
     return bool(a.size) and (a.shape[-1] > 16 or math.prod(a.shape[:-2]) <= 4 * a.shape[-1])
 
 
-def _eliminate(a: Value) -> list[Value]:
+def _eliminate(a: np.ndarray) -> list[Value]:
     """Gaussian elimination with partial pivoting, on all matrices at once."""
     count, n = math.prod(a.shape[:-2]), a.shape[-1]
     lu, order, each = a.reshape(count, n, n).copy(), np.tile(np.arange(n), (count, 1)), np.arange(count)
@@ -73,7 +73,7 @@ def _eliminate(a: Value) -> list[Value]:
     return [lu.reshape(a.shape), order.reshape(a.shape[:-1])]
 
 
-def _substitute(a: Value, b: Value, adjoint: bool, lower: bool, unit: bool) -> Value:
+def _substitute(a: np.ndarray, b: np.ndarray, adjoint: bool, lower: bool, unit: bool) -> np.ndarray:
     x, n = b.copy(), a.shape[-1]
     if b.size and _suits_lapack(a):
         from scipy.linalg import get_blas_funcs
@@ -82,12 +82,12 @@ def _substitute(a: Value, b: Value, adjoint: bool, lower: bool, unit: bool) -> V
         for m in np.ndindex(a.shape[:-2]):  # BLAS sees the transposes of arrays in C order, and solves from the right
             x[m] = trsm(1, a[m].T, x[m].T, 1, not lower, 2 * adjoint, unit, True).T
         return x
-    a, lower = hermitian(a) if adjoint else a, lower != adjoint
+    matrix, lower = hermitian(a) if adjoint else a, lower != adjoint
     with np.errstate(all="ignore"):
         for i in range(n) if lower else reversed(range(n)):
             rest = slice(i + 1, None) if lower else slice(i)
-            x[..., i, :] /= 1 if unit else a[..., i, i, None]
-            x[..., rest, :] -= a[..., rest, i, None] * x[..., i, None, :]
+            x[..., i, :] /= 1 if unit else matrix[..., i, i, None]
+            x[..., rest, :] -= matrix[..., rest, i, None] * x[..., i, None, :]
     return x
 
 
@@ -98,7 +98,7 @@ class LUFactors(Stacked):
     multiple = total = True
     differentiable = False
 
-    def evaluate(self, a: Value) -> list[Value]:
+    def evaluate(self, a: np.ndarray) -> list[Value]:
         if not _suits_lapack(a):
             with np.errstate(all="ignore"):
                 return _eliminate(a)
@@ -174,7 +174,7 @@ class _DenseSolve(Stacked):
 class TriangularSolve(_DenseSolve):
     name = "triangular_solve"
 
-    def evaluate(self, a: Value, b: Value, adjoint: bool, lower: bool, unit: bool) -> Value:
+    def evaluate(self, a: np.ndarray, b: np.ndarray, adjoint: bool, lower: bool, unit: bool) -> Value:
         return _substitute(a, b, adjoint, lower, unit)
 
     def read(self, a: Value, **form: bool) -> Value:
@@ -184,7 +184,7 @@ class TriangularSolve(_DenseSolve):
 class LUSolve(_DenseSolve):
     name = "lu_solve"
 
-    def evaluate(self, a: Value, b: Value, lu: Value, order: Value, adjoint: bool) -> Value:
+    def evaluate(self, a: np.ndarray, b: np.ndarray, lu: np.ndarray, order: np.ndarray, adjoint: bool) -> Value:
         x = b if adjoint else np.take_along_axis(b, order[..., None], -2)
         for lower in (not adjoint, adjoint):
             x = _substitute(lu, x, adjoint, lower, unit=lower)

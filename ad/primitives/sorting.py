@@ -23,7 +23,7 @@ class ArgSort(Primitive):
     differentiable = False
     total = True
 
-    def evaluate(self, x: Value) -> Value:
+    def evaluate(self, x: np.ndarray) -> Value:
         if not _LONG < (n := x.shape[-1]) < 2**31 or x.dtype.kind not in "fiu" or x.dtype.itemsize < 4:
             return np.argsort(x, kind="stable")
         order = np.argsort(x)
@@ -68,7 +68,7 @@ class SearchSorted(Primitive):
     differentiable = False
     total = True
 
-    def evaluate(self, table: Value, x: Value, right: bool) -> Value:
+    def evaluate(self, table: np.ndarray, x: np.ndarray, right: bool) -> Value:
         return np.searchsorted(table, x, "right" if right else "left")
 
     def infer(self, table: ArrayType, x: ArrayType, right: bool) -> ArrayType:

@@ -201,7 +201,7 @@ class Eigh(_Spectral):
         "on a result that does not depend on their basis, or custom_jvp for a function of the whole matrix"
     )
 
-    def evaluate(self, a: Value, lower: bool, inner: bool = False) -> list[Value]:
+    def evaluate(self, a: np.ndarray, lower: bool, inner: bool = False) -> list[Value]:
         return list(np.linalg.eigh(a, "L" if lower else "U"))
 
     def infer(self, a: ArrayType, lower: bool, inner: bool = False) -> list[ArrayType]:
@@ -253,7 +253,7 @@ class SVD(_Spectral):
         "whole matrix"
     )
 
-    def evaluate(self, a: Value, full: bool = False, inner: bool = False) -> list[Value]:
+    def evaluate(self, a: np.ndarray, full: bool = False, inner: bool = False) -> list[Value]:
         return list(np.linalg.svd(a, full))
 
     def infer(self, a: ArrayType, full: bool = False, inner: bool = False) -> list[ArrayType]:
@@ -328,7 +328,7 @@ class Spectrum(Stacked):
     def __init__(self, name: str, whole: _Spectral, function: Callable[..., Value]) -> None:
         self.name, self.whole, self.function = name, whole, function
 
-    def evaluate(self, a: Value, **params: object) -> Value:
+    def evaluate(self, a: np.ndarray, **params: object) -> Value:
         return self.function(a, **params)
 
     def infer(self, a: ArrayType, **params: object) -> ArrayType:

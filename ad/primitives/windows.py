@@ -17,7 +17,7 @@ class Unfold(Linear):
     name = "unfold"
     cheap = view = True
 
-    def evaluate(self, x: Value, axis: int, starts: range, offsets: range) -> Value:
+    def evaluate(self, x: np.ndarray, axis: int, starts: range, offsets: range) -> Value:
         windows = np.lib.stride_tricks.sliding_window_view(x, offsets[-1] + 1, axis)
         return np.moveaxis(windows, -1, axis + 1)[as_index((*map(range, x.shape[:axis]), starts, offsets))]
 

@@ -8,7 +8,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import UnionType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -362,7 +362,7 @@ def _same_option(union: TaggedUnion, other: object) -> Truth:
     else:  # no array is np.False_, and no number is np.ma.masked
         is_sure = all(type(x) in (*SIMPLE, np.ndarray) and _is_array(x) != _is_array(other) for x in rest)
     if is_sure and any(answers) and (other is None or type(other) is np.bool_ or is_subclass(other)):
-        return to_user(narrowing.test_of(union, answers), weak=True)
+        return cast(Truth, to_user(narrowing.test_of(union, answers), weak=True))
     return split(union, functools.partial(same, other))
 
 

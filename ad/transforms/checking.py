@@ -103,8 +103,8 @@ class _DirectionalCheck:
             # SciPy orders the stored values of a plain sparse result in its own way, and drops zeros.
             sides.append(list(map(or_zeros, self.outputs.conform(result, "the result", True), self.outputs.values)))
         # The rounding error has two sources: the results, and the perturbed point at which they are evaluated.
-        blur = [abs(y) + abs(y - y0) * (size / step) for y, y0 in zip(sides[0], self.outputs.values, strict=True)]
-        rounding = self.eps * _inner([abs(w) for w in self.weights], blur) / step
+        blur = [np.abs(y) + np.abs(y - y0) * (size / step) for y, y0 in zip(sides[0], self.outputs.values, strict=True)]
+        rounding = self.eps * _inner([np.abs(w) for w in self.weights], blur) / step
         return (_inner(self.weights, sides[0]) - _inner(self.weights, sides[1])) / (2 * step), rounding
 
     def leaf(self, position: int, rtol: float | None, over: str) -> None:
@@ -115,7 +115,7 @@ class _DirectionalCheck:
             tangents = [direction if i == position else None for i in range(len(self.inputs.values))]
             slopes["forward"] = _inner(self.weights, jvp(self.f, self.args, self.inputs.derivative(tangents))[1])
         rtol = (1e-5 if self.eps < 1e-10 else 1e-2) if rtol is None else rtol
-        size, step = float(np.max(abs(x), initial=0, where=np.isfinite(x))) or 1.0, self.eps ** (1 / 3)
+        size, step = float(np.max(np.abs(x), initial=0, where=np.isfinite(x))) or 1.0, self.eps ** (1 / 3)
         difference = functools.partial(self.difference, position, direction, size)
         expected, error = difference(size * step)[0], 0.0
         if not all(abs(slope - expected) <= rtol * abs(expected) for slope in slopes.values()):

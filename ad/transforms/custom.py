@@ -64,7 +64,7 @@ class _Custom(HigherOrder, Generic[Rule]):
     recorded then, and the rule runs as Python on that transform's concrete values.
     """
 
-    def evaluate(self, *args: Value, graphs: tuple[Graph], **_: object) -> list[Value]:
+    def evaluate(self, *args: np.ndarray, graphs: tuple[Graph], **_: object) -> list[Value]:
         return graphs[0](*args)
 
     def infer(self, *types: ArrayType, graphs: tuple[Graph], **_: object) -> list[ArrayType]:

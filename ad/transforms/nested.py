@@ -51,7 +51,7 @@ class CompiledCall(Call):
     name = "jit"
     accumulates = False
 
-    def evaluate(self, *args: Value, graphs: tuple[Graph]) -> list[Value]:
+    def evaluate(self, *args: np.ndarray, graphs: tuple[Graph]) -> list[Value]:
         (graph,) = graphs
         if state.nans:
             return graph(*args)

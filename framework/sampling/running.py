@@ -19,7 +19,7 @@ from flatgrad.ad.core.graph import stage
 from flatgrad.ad.core.types import Array, Key, Scalar, Tree
 from flatgrad.ad.extension.probing import without_probes
 from flatgrad.ad.numpy import random
-from flatgrad.ad.numpy.boundary import by_value, is_differentiable, to_user, to_value
+from flatgrad.ad.numpy.boundary import by_value, is_differentiable, to_public, to_value
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.python import as_written, is_staged
 from flatgrad.ad.python.memory.streams import deterministic
@@ -52,10 +52,10 @@ def _recorded(function: Callable[[Array], Scalar], size: int) -> Density:
     control, and a differential equation takes the steps that its value alone needs.
     """
     types = [ArrayType((size,), np.dtype(float))]
-    value = without_probes(stage(lambda x: [to_value(function(to_user(x)))], types, "sample"))
-    differentiate = value_and_grad(lambda x: to_user(value(to_value(x))[0]))
-    both = nan_on_failure(stage(lambda x: list(map(to_value, differentiate(to_user(x)))), types, "sample"))
-    return lambda x: tuple(map(to_user, both(to_value(x))))
+    value = without_probes(stage(lambda x: [to_value(function(to_public(x)))], types, "sample"))
+    differentiate = value_and_grad(lambda x: to_public(value(to_value(x))[0]))
+    both = nan_on_failure(stage(lambda x: list(map(to_value, differentiate(to_public(x)))), types, "sample"))
+    return lambda x: cast("tuple[float, Array]", tuple(map(to_public, both(to_value(x)))))
 
 
 @cached_per_function
@@ -162,7 +162,7 @@ def _traced(function: Callable[[Array], Scalar], start: Array, keys: Key, tuning
 
 def _diagnostics(draws: Array) -> Array:
     result = ArrayType((2, *draws.shape[2:]), np.dtype(float))
-    return to_user(host_call(to_value(draws), function=lambda own: [diagnosed(own)], types=(result,))[0])
+    return to_public(host_call(to_value(draws), function=lambda own: [diagnosed(own)], types=(result,))[0])
 
 
 def _posterior(space: Coordinates, positions: Array, statistics: Array) -> Posterior:
@@ -172,7 +172,7 @@ def _posterior(space: Coordinates, positions: Array, statistics: Array) -> Poste
     r_hat, ess = (structure.unflatten(pair[k] for pair in found) for k in range(2))
     kinds = enumerate(Statistics.__annotations__.items())
     stats: dict[str, Array] = {name: statistics[..., k].astype(kind) for k, (name, kind) in kinds}
-    return Posterior(draws, r_hat, ess, to_user(to_value(np.sum(stats["diverging"])), weak=True), stats)
+    return Posterior(draws, r_hat, ess, cast(int, to_public(to_value(np.sum(stats["diverging"])), weak=True)), stats)
 
 
 def _warn(place: tuple[str, int], posterior: Posterior) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from flatgrad.ad.core import tree
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, select, spread
 from flatgrad.ad.core.types import Array, Scalar, Tree, Value
-from flatgrad.ad.numpy.boundary import is_numeric, to_user, to_value
+from flatgrad.ad.numpy.boundary import is_numeric, to_public, to_value
 from flatgrad.ad.primitives.control.implicit import frozen, solution_of
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import stop_gradient
@@ -88,7 +88,7 @@ def _by_name(unknowns: Unknowns, matrix: Value) -> Tree:
     flat, rows = unknowns.flat, []
     leaves = [(slice(*ends), own) for ends, own in zip(itertools.pairwise(unknowns.edges), unknowns.types, strict=True)]
     for row, first in leaves:
-        blocks = [to_user(matrix[row, column].reshape(first.shape + second.shape)[()]) for column, second in leaves]
+        blocks = [to_public(matrix[row, column].reshape(first.shape + second.shape)[()]) for column, second in leaves]
         rows.append(flat.structure.unflatten(spread(blocks, flat.traced)))
     return without_row_names(flat.structure).unflatten(spread(rows, flat.traced))
 
@@ -173,8 +173,8 @@ def least_squares(
         named.tree(x),
         named.tree(np.sqrt(diagonal(covariance))),
         _by_name(named, covariance),
-        to_user(r @ r / 2),
-        to_user(r),
-        to_user(end.steps, weak=True),
-        to_user(end.converged),
+        to_public(r @ r / 2),
+        to_public(r),
+        cast(int, to_public(end.steps, weak=True)),
+        cast(bool, to_public(end.converged)),
     )

@@ -81,7 +81,8 @@ def _cycle(apply: Callable[[Value], Value], unit: Value, goal: Value) -> Value:
     positions = np.arange(most + 1)
 
     def grow(s: _Arnoldi) -> tuple[Value, _Arnoldi]:
-        k, w, h = s.size, apply(_row(s.basis, s.size)), np.zeros(most + 1, dtype)
+        k, w = s.size, apply(_row(s.basis, s.size))
+        h: Value = np.zeros(most + 1, dtype)
         for _ in range(2):  # Gram-Schmidt loses orthogonality in one pass
             overlap = s.basis @ w
             w, h = w - overlap @ s.basis, h + overlap

@@ -169,7 +169,7 @@ class Integral(HigherOrder):
         integrand = Graph([*graph.inputs[: len(tables) + 1], *f.graph.inputs], f.graph.nodes, f.graph.outputs)
         return self(*tables, floor, *f.captured, graphs=(graph,), integrand=integrand, accuracy=accuracy)
 
-    def evaluate(self, *args: Value, graphs: tuple[Graph], **_: object) -> list[Value]:
+    def evaluate(self, *args: np.ndarray, graphs: tuple[Graph], **_: object) -> list[Value]:
         with np.errstate(all="ignore"):
             return graphs[0](*args)
 

@@ -185,7 +185,7 @@ class AllReduce(Primitive):
     name = "an all-reduce"
     effect = True
 
-    def evaluate(self, x: Value, reduce: Reduce) -> Value:
+    def evaluate(self, x: np.ndarray, reduce: Reduce) -> Value:
         def summed() -> np.ndarray:
             total = np.empty(x.shape, x.dtype)
             reduce(np.ascontiguousarray(to_cpu(x)), total)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -12,7 +12,7 @@ from flatgrad.ad.core import ArrayType, refuse, state, tree, type_of
 from flatgrad.ad.core.errors import AbsentAttributeError
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.shapes import inverse, moveaxis, reshaped, transposed
-from flatgrad.ad.core.types import Array, Params, Shape, Value, Values
+from flatgrad.ad.core.types import Params, Shape, UserArray, Value, Values
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents.lengths import (
     Element,
@@ -236,12 +236,12 @@ class RunTimeArray(NDArrayOperatorsMixin):
         return len(self.dims)
 
     @property
-    def shape(self) -> tuple[int | Array, ...]:
+    def shape(self) -> tuple[int | UserArray, ...]:
         return tuple(to_user(n, weak=True) if is_traced(n) else int(n) for n in self.lengths)
 
     @property
-    def size(self) -> int | Array:
-        return math.prod(self.shape)
+    def size(self) -> int | UserArray:
+        return math.prod(cast(Shape, self.shape))
 
     T = property(lambda self: np.transpose(self))
     real = property(lambda self: np.real(self))
@@ -306,7 +306,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
         return f"<{self.dtype}[{', '.join('?' if is_traced(n) else str(n) for n in self.lengths)}] of traced length>"
 
 
-AnyArray: TypeAlias = RunTimeArray | Array
+AnyArray: TypeAlias = RunTimeArray | UserArray
 
 
 def unsupported(does: str) -> NoReturn:

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from flatgrad.ad.core import ArrayType, is_inexact
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, moveaxis
-from flatgrad.ad.core.types import Array, AxisLike, DTypeLike, Scalar, Value
+from flatgrad.ad.core.types import AxisLike, DTypeLike, Scalar, UserArray, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents.array import TABLE, AnyArray, Dim, RunTimeArray, computed, unsupported
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, count_of, has_bound, is_traced, require_equal, sweep
@@ -140,9 +140,9 @@ def _sample(x: AnyArray) -> AnyArray:
     return np.ones(1, x.dtype) if hasattr(x, "dtype") else x
 
 
-def _count(a: AnyArray, axis: AxisLike) -> int | Array:
+def _count(a: AnyArray, axis: AxisLike) -> int | UserArray:
     axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
-    return math.prod([a.shape[k] for k in axes])
+    return math.prod([cast(int, a.shape[k]) for k in axes])
 
 
 @_for(np.mean)

@@ -4,7 +4,7 @@ import numpy as np
 
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted
-from flatgrad.ad.core.types import Array
+from flatgrad.ad.core.types import Array, UserArray
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents.array import TABLE, AnyArray, RunTimeArray, unsupported
 from flatgrad.ad.numpy.extents.functions import elementwise
@@ -14,7 +14,7 @@ from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.sorting import bisected
 
 
-def _table(a: AnyArray) -> tuple[Array, int | Array]:
+def _table(a: AnyArray) -> tuple[UserArray, int | UserArray]:
     """A buffer that starts with the elements, and their number."""
     if np.ndim(a) != 1:
         raise ValueError(f"{user_line()}: the table must have one axis")
@@ -24,7 +24,7 @@ def _table(a: AnyArray) -> tuple[Array, int | Array]:
     return to_user(a.padded((max(bound(a.lengths[0]), 1),)) if buffer is None else buffer, writable=True), a.shape[0]
 
 
-def _place(table: Array, count: int | Array, v: Array, is_right: bool) -> Array:
+def _place(table: UserArray, count: int | UserArray, v: UserArray, is_right: bool) -> UserArray:
     x = to_value(v)
     found = bisected(to_value(table), to_value(count), lambda entry: ~(entry > x if is_right else entry >= x))
     return to_user(broadcasted(found, x.shape), writable=True)

@@ -11,7 +11,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, Tracer, is_concrete, state, zeros
 from flatgrad.ad.core.errors import NeedsValueError, user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
-from flatgrad.ad.core.types import Array, Shape, Value, Values
+from flatgrad.ad.core.types import Shape, UserArray, Value, Values
 from flatgrad.ad.numpy.extents.array import TABLE, AnyArray, Dim, RunTimeArray, computed, unsupported
 from flatgrad.ad.numpy.extents.lengths import (
     Element,
@@ -26,7 +26,7 @@ from flatgrad.ad.numpy.extents.lengths import (
     sweep,
 )
 from flatgrad.ad.numpy.extents.stores import store
-from flatgrad.ad.numpy.handle import TracedArray, ViewStep, fitted, is_handle
+from flatgrad.ad.numpy.handle import TracedArray, ViewStep, fitted
 from flatgrad.ad.numpy.integers import INT64, Fact, Integer, fact_of, integer, same, with_fact, within
 from flatgrad.ad.primitives.effects import Guard, in_batch, require
 from flatgrad.ad.primitives.elementwise import converted
@@ -55,12 +55,12 @@ def is_run_time(index: object) -> bool:
     return any(map(_is_dynamic, index)) if type(index) is tuple else _is_dynamic(index)
 
 
-def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
+def nonzero(mask: UserArray | RunTimeArray) -> tuple[RunTimeArray, ...]:
     """``np.nonzero`` of a traced mask.
 
     The result is cached on the mask, so that its uses have provably equal lengths.
     """
-    if is_handle(mask) and (kept := getattr(mask.value, "fact", None)) and kept[0] is state.stage:
+    if type(mask) is TracedArray and (kept := getattr(mask.value, "fact", None)) and kept[0] is state.stage:
         return tuple(array.copy() for array in kept[1])
     array = RunTimeArray.of(mask)
     lengths = array.lengths
@@ -84,7 +84,7 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
         return computed([count], lambda k: with_fact(converted(gather(buffer, k, axes=(0,)), INT64), fact), [])
 
     found = tuple(map(positions, buffers, sizes))
-    if is_handle(mask) and _is_traced(mask):
+    if type(mask) is TracedArray and _is_traced(mask):
         cast(Tracer, mask.value).fact = state.stage, tuple(array.copy() for array in found)
     return found
 
@@ -177,7 +177,7 @@ def _view(array: RunTimeArray, index: object) -> tuple[RunTimeArray, bool]:
     return RunTimeArray(array.source, [*dims[:spot], Dim(None, 0, 1, length), *dims[spot:]], fixed), False
 
 
-def _ordinary(view: RunTimeArray) -> Array:
+def _ordinary(view: RunTimeArray) -> UserArray:
     """Convert a view that has no run-time axis left to an ordinary array."""
     if view.memory is None and not view.dims:
         return computed([], view.frozen(), [])
@@ -213,7 +213,7 @@ def _window(part: slice, length: int) -> tuple[Integer, int, int] | None:
     return start, step, count
 
 
-def _through_windows(array: TracedArray, index: object) -> Array | None:
+def _through_windows(array: TracedArray, index: object) -> UserArray | None:
     """Index by one gather, if every traced slice in the index has a static length. Otherwise return None."""
     given = index if type(index) is tuple else (index,)
     if any(getattr(entry, "ndim", 0) or type(entry) is list or _is_mask(entry) for entry in given):

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from flatgrad.ad.core import ArrayType, Tracer, or_zeros, type_of, zeros
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import (
@@ -74,7 +76,7 @@ class Branch(HigherOrder):
         """A known condition is decided at once. Recording the other side would compute on constants that it guards."""
         return super().__call__(*args, **params) if isinstance(args[0], Tracer) else self.evaluate(*args, **params)
 
-    def evaluate(self, pred: Value, *args: Value, graphs: Sequence[Graph]) -> list[Value]:
+    def evaluate(self, pred: np.ndarray, *args: np.ndarray, graphs: Sequence[Graph]) -> list[Value]:
         return graphs[0 if pred else 1](*args)
 
     def infer(self, *types: ArrayType, graphs: Sequence[Graph]) -> list[ArrayType]:

@@ -42,7 +42,7 @@ class Call(HigherOrder):
     def bind(self, closure: Closure) -> list[Value]:
         return self(*closure.captured, graphs=(closure.graph,))
 
-    def evaluate(self, *args: Value, graphs: tuple[Graph]) -> list[Value]:
+    def evaluate(self, *args: np.ndarray, graphs: tuple[Graph]) -> list[Value]:
         return graphs[0](*args)
 
     def infer(self, *types: ArrayType, graphs: tuple[Graph]) -> list[ArrayType]:

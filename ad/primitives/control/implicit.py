@@ -83,7 +83,7 @@ class Implicit(HigherOrder):
         graph = stage(lambda *same: same[-1:], [type_of(value) for value in operands]).graph
         return self(*operands, graphs=(graph,), equation=equation)
 
-    def evaluate(self, *args: Value, **_: object) -> list[Value]:
+    def evaluate(self, *args: np.ndarray, **_: object) -> list[Value]:
         return [args[-1]]
 
     def infer(self, *types: ArrayType, **_: object) -> list[ArrayType]:

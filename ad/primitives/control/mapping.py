@@ -44,7 +44,7 @@ def map_primitive(primitive: Primitive, args: Values, batched: Flags, params: Pa
 class Map(HigherOrder):
     name = "map"
 
-    def evaluate(self, *args: Value, graphs: tuple[Graph], constants: int, size: int) -> list[Value]:
+    def evaluate(self, *args: np.ndarray, graphs: tuple[Graph], constants: int, size: int) -> list[Value]:
         outer, rows = state.batch_index, []
         try:
             for i in range(size):

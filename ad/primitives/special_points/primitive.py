@@ -59,7 +59,7 @@ class Limit(Primitive):
         nearby = dataclasses.replace(like, graph=graph)
         return self(*args, *closure.captured, *map(stop_gradient, usual), nearby=nearby)
 
-    def evaluate(self, *args: Value, nearby: Nearby) -> list[Value]:
+    def evaluate(self, *args: np.ndarray, nearby: Nearby) -> list[Value]:
         n, end = nearby.inputs, len(nearby.graph.inputs)
 
         def split(outs: Values) -> Derivative:

@@ -159,7 +159,7 @@ def _compared(site: TieSite, args: Values) -> tuple[Value, Value]:
 
 
 def _is_met(site: TieSite, numbers: Values) -> bool:
-    x = numbers[site.position]
+    x = cast(np.ndarray, numbers[site.position])
     equal = (abs(x) if site.in_size else x) == (numbers[1] if site.level is None else site.level)
     return bool(np.count_nonzero(equal) if equal.shape else equal)
 

@@ -13,10 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flatgrad.ad.core import heap, refuse
-from flatgrad.ad.core.types import Array
+from flatgrad.ad.core.types import UserArray
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.numpy.integers import Integer
 from flatgrad.ad.python import access, subclasses
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
@@ -76,7 +75,7 @@ def _divmod(a: object, b: object) -> object:
 
 
 @replaces(len)
-def length(x: Any, is_native: bool = False) -> Integer:
+def length(x: Any, is_native: bool = False) -> int | UserArray:
     kind = type(x)
     if kind is str or kind is tuple or kind is np.ndarray:
         return len(x)
@@ -271,20 +270,20 @@ def _deepcopy(x: T, memo: dict[int, object] | None = None) -> T:
     return result
 
 
-def _item(array: TracedArray, *index: Any) -> Array:
+def _item(array: TracedArray, *index: Any) -> UserArray:
     if not index and array.size != 1:
         raise ValueError("can only convert an array of size 1 to a Python scalar")
     return as_python(array if not index else array.flat[index[0]] if len(index) == 1 else array[index])
 
 
-def item_of(array: RunTimeArray, *index: Any) -> Array:
+def item_of(array: RunTimeArray, *index: Any) -> UserArray:
     """``item`` of an array whose length is traced."""
     if len(index) == array.ndim and tuple not in map(type, index):
         return as_python(access.item(array, index))
     return _item(array.specialised("takes .item of"), *index)
 
 
-def _as_list(array: Array) -> Sequence[object] | Array:
+def _as_list(array: UserArray) -> Sequence[object] | UserArray:
     return allocated([_as_list(row) for row in array]) if array.ndim else as_python(array)
 
 

@@ -6,14 +6,14 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from flatgrad.ad.core import concrete, is_concrete, is_weak, with_weak
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import Array, Operand, Scalar, Shape, Value
+from flatgrad.ad.core.types import Array, Operand, Scalar, Shape, UserArray, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.integers import LARGEST, Fact, Integer, fact_of, with_fact
 from flatgrad.ad.primitives.effects import Guard, require
@@ -33,7 +33,7 @@ from flatgrad.ad.python.operators import SIMPLE
 _EXACT_TENS = 22  # the largest power of ten that float64 holds
 
 
-def as_python(x: object, dtype: type | None = None) -> Array:
+def as_python(x: object, dtype: type | None = None) -> UserArray:
     """Convert a one-element array to a traced Python number."""
     value = to_value(x)
     if value.size != 1:
@@ -89,12 +89,12 @@ def _number(x: object, dtype: type = float) -> Value:
 
 
 @_on_numbers(float, method="__float__")
-def _float(x: Array) -> Array:
+def _float(x: UserArray) -> UserArray:
     return as_python(x, float)
 
 
 @_on_numbers(complex, method="__complex__")
-def _complex(real: Operand = 0, imag: Operand | None = None) -> Array:
+def _complex(real: Operand = 0, imag: Operand | None = None) -> UserArray:
     if imag is None:
         return as_python(real, complex)
     first, second = to_value(real), to_value(imag)
@@ -104,7 +104,7 @@ def _complex(real: Operand = 0, imag: Operand | None = None) -> Array:
     return as_python(make_complex(re, im))
 
 
-def _to_integer(rounding: Callable[[Any], Array], x: Any) -> Integer:
+def _to_integer(rounding: Callable[[Any], Array], x: Any) -> int | UserArray:
     if x.dtype.kind == "c":
         raise TypeError(f"{user_line()}: a complex number cannot be made an integer; take .real or abs")
     if dtype_kind(x.dtype) != "f":
@@ -131,7 +131,7 @@ _on_numbers(operator.index, method="__index__")(
 
 
 @_on_numbers(round, method="__round__")
-def _round(number: Any, ndigits: int | None = None) -> Scalar | Value:
+def _round(number: Any, ndigits: int | None = None) -> Scalar | UserArray:
     if ndigits is None:
         return _to_integer(np.rint, number)
     digits = operator.index(ndigits)
@@ -145,12 +145,12 @@ def _round(number: Any, ndigits: int | None = None) -> Scalar | Value:
         return as_python(as_rounding(_round_float(x := _number(number), digits), x, digits))
 
 
-def _round_integer(number: Array, digits: int) -> Array:
+def _round_integer(number: UserArray, digits: int) -> UserArray:
     if digits >= 0 or digits < -19:
         return number if digits >= 0 else number * 0
     if digits == -19:  # the unit itself has more than 64 bits
         error = OverflowError(f"{user_line()}: the rounded integer does not fit in 64 bits")
-        require(to_value(abs(number) <= 5 * 10**18), Guard(lambda batch_index: error))
+        require(to_value(abs(cast(Array, number)) <= 5 * 10**18), Guard(lambda batch_index: error))
         return number * 0
     unit = 10**-digits
     below, rest = divmod(number, unit)
@@ -187,7 +187,7 @@ def _real(name: str, function: Callable[..., Value], accepts: Callable[..., Valu
     original = getattr(math, name)
 
     @_on_numbers(original)
-    def call(*args: Scalar) -> Array:
+    def call(*args: Scalar) -> UserArray:
         values = list(map(_number, args))
         if is_known := all(map(is_concrete, values)):
             original(*(concrete(value).item() for value in values))
@@ -293,7 +293,7 @@ if sys.version_info >= (3, 15):
 
 
 @_on_numbers(math.modf)
-def _modf(x: Scalar) -> tuple[Array, Array]:
+def _modf(x: Scalar) -> tuple[UserArray, UserArray]:
     value = _number(x)
     sign, whole = np.copysign(1.0, stop_gradient(value)), np.trunc(value)  # a zero fraction has the sign too
     with np.errstate(invalid="ignore"):
@@ -301,12 +301,12 @@ def _modf(x: Scalar) -> tuple[Array, Array]:
 
 
 @_on_numbers(math.frexp)
-def _frexp(x: Scalar) -> tuple[Array, ...]:
+def _frexp(x: Scalar) -> tuple[UserArray, ...]:
     return tuple(map(as_python, np.frexp(_number(x))))
 
 
 @_on_numbers(math.ldexp)
-def _ldexp(x: Scalar, i: Integer) -> Array:
+def _ldexp(x: Scalar, i: Integer) -> UserArray:
     value, count = _number(x), to_value(max(-(2**31), min(i, 2**31)) if type(i) is int else i)
     if count.dtype.kind not in "biu":
         raise TypeError(f"{user_line()}: Expected an int as second argument to ldexp.")
@@ -317,7 +317,7 @@ def _ldexp(x: Scalar, i: Integer) -> Array:
     return as_python(result)
 
 
-def _is_close(dtype: type, a: Scalar, b: Scalar, *, rel_tol: Scalar = 1e-9, abs_tol: Scalar = 0.0) -> Array:
+def _is_close(dtype: type, a: Scalar, b: Scalar, *, rel_tol: Scalar = 1e-9, abs_tol: Scalar = 0.0) -> UserArray:
     x, y, relative, absolute = _number(a, dtype), _number(b, dtype), _number(rel_tol), _number(abs_tol)
     error = ValueError(f"{user_line()}: tolerances must be non-negative")
     require(~((relative < 0) | (absolute < 0)), lambda batch_index: error)

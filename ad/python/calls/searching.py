@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import Array
+from flatgrad.ad.core.types import Array, UserArray
 from flatgrad.ad.numpy.boundary import is_numeric, to_value
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.integers import Integer
@@ -78,12 +78,12 @@ def _equal_ones(items: list[object], value: object) -> Iterator[bool]:
     return (decided(matches(item, value)) for item in list(list.__iter__(lists.expand(items))))
 
 
-def count(items: list[object], value: object) -> Integer:
+def count(items: list[object], value: object) -> int | UserArray:
     found = _matches(items, value)
     return sum(_equal_ones(items, value)) if found is None else as_python(np.sum(found))
 
 
-def index(items: list[object], value: object, start: int = 0, stop: int | None = None) -> Integer:
+def index(items: list[object], value: object, start: int = 0, stop: int | None = None) -> int | UserArray:
     if start or stop is not None:
         return index(lists.expand(items)[start:stop], value) + slice(start, stop).indices(len(items))[0]
     error = ValueError(f"{user_line()}: the value is not in the list")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import Scalar, Shape, Value, Values
+from flatgrad.ad.core.types import Scalar, Shape, UserArray, Value, Values
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import bound, has_bound, sweep
@@ -27,7 +27,7 @@ _FLOAT = np.dtype(np.float64)
 
 
 @replaces(math.fsum)
-def _fsum(items: Iterable[Any], /) -> Scalar:
+def _fsum(items: Iterable[Any], /) -> float | UserArray:
     array: Any = lists.as_array(items) if lists.usable_rows(items) else items if is_subclass(items) else current(items)  # type: ignore[arg-type]
     if not (is_traced_data(array) and getattr(array, "ndim", None) == 1):
         numbers = list(map(_as_float, iterate(items)))

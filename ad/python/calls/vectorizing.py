@@ -14,7 +14,7 @@ from flatgrad.ad.core import is_concrete, refuse
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted
-from flatgrad.ad.core.types import Array, Shape, Value, Values
+from flatgrad.ad.core.types import Shape, UserArray, Value, Values
 from flatgrad.ad.numpy.boundary import is_numeric, to_user, to_value
 from flatgrad.ad.numpy.extents import assign, subscript
 from flatgrad.ad.numpy.functions.ufuncs import to_dtype
@@ -62,7 +62,7 @@ def vectorized(wrapper: np.vectorize) -> Function:
     return call
 
 
-def elementwise(function: Function, operands: Sequence[object]) -> Array:
+def elementwise(function: Function, operands: Sequence[object]) -> UserArray:
     """Apply a function like a Numba ufunc, whose result has the widest type that any element gives."""
     values = list(map(to_value, exposed(list(operands), lists.as_array)))
     shape = np.broadcast_shapes(*(x.shape for x in values))
@@ -91,7 +91,7 @@ def _stored(output: Any, code: str) -> Value:
     return fitted(value := to_value(output), value.shape, dtype)
 
 
-def _over_elements(function: Function, operands: Sequence[Any], otypes: str | None, cache: bool) -> Sequence[Array]:
+def _over_elements(function: Function, operands: Sequence[Any], otypes: str | None, cache: bool) -> Sequence[UserArray]:
     """As in NumPy, the function gets Python numbers.
 
     Without ``otypes``, it is first called on the first elements as NumPy scalars, which determines the output types.
@@ -126,7 +126,7 @@ def _over_elements(function: Function, operands: Sequence[Any], otypes: str | No
     return [to_user(value.reshape(shape), writable=True) for value in found]
 
 
-def _gathered(each: np.ufunc, operands: Sequence[Any], codes: str) -> Sequence[Array]:
+def _gathered(each: np.ufunc, operands: Sequence[Any], codes: str) -> Sequence[UserArray]:
     """The outputs for plain operands. ``each`` boxes its result in a list, so that NumPy does not convert it."""
     arrays = [np.asarray(x, object) for x in operands]
     boxes = each(*arrays, out=np.empty(np.broadcast_shapes(*(array.shape for array in arrays)), object))
@@ -141,7 +141,7 @@ def _gathered(each: np.ufunc, operands: Sequence[Any], codes: str) -> Sequence[A
     return results
 
 
-def _over_cores(function: Function, operands: Sequence[Any], signature: str, otypes: str | None) -> Sequence[Array]:
+def _over_cores(function: Function, operands: Sequence[Any], signature: str, otypes: str | None) -> Sequence[UserArray]:
     """With a signature such as ``(m,n),(n)->(m)``, the function gets the last axes of each operand."""
     given = [x if is_traced_data(x) else np.asarray(x) for x in operands]
     if not all(is_traced_data(x) or (is_numeric(x) and x.size) for x in given):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 from flatgrad.ad.compiler.graph.loops import optimised
 from flatgrad.ad.core import Tracer
@@ -235,8 +236,8 @@ class _Commit:
             return dataclasses.replace(aval, types=carried.last.types)
         if type(carried.slot) is not Items or type(aval) is not ListType:
             return aval
-        iterations = self.speculation.count if self.is_exact and not aval.is_ring else 0
-        least = aval.least + carried.growth[0] * iterations  # type: ignore[operator]
+        iterations = cast(int, self.speculation.count) if self.is_exact and not aval.is_ring else 0
+        least = aval.least + carried.growth[0] * iterations
         return dataclasses.replace(aval, least=least, most=carried.capacity)
 
 

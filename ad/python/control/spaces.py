@@ -13,7 +13,7 @@ import numpy as np
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.dtypes import dtype_kind
-from flatgrad.ad.core.types import Array, Scalar
+from flatgrad.ad.core.types import Scalar, UserArray
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, count_of, is_traced, step_of
@@ -71,7 +71,7 @@ class TracedRange(StandIn):
         self.step = step_of(part)
         self.count = count_of(self.start, self.stop, self.step)
 
-    def at(self, k: Integer) -> Array:
+    def at(self, k: Integer) -> UserArray:
         value = self.start + self.step * integer(k)
         fact, start, stop = map(fact_of, (value, self.start, self.stop))
         low, high = (start.low, stop.high - 1) if self.step > 0 else (stop.low + 1, start.high)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from flatgrad.ad.core import Tracer, type_of
 from flatgrad.ad.core.errors import SourceLine, here
 from flatgrad.ad.core.graph import Closure
-from flatgrad.ad.core.types import Value
+from flatgrad.ad.core.types import UserArray, Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.extents.lengths import is_traced
 from flatgrad.ad.numpy.handle import Storage
@@ -95,7 +95,7 @@ class Speculation:
         self,
         site: Site,
         own: Sequence[Location],
-        iteration: Callable[[Integer], Exit],
+        iteration: Callable[[int | UserArray], Exit],
         count: Integer | None,
         start: Exit,
         peels: int,

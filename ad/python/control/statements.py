@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Sized
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -79,7 +79,9 @@ def testable(x: object) -> object:
 
 def negation(x: object) -> Truth:
     found = truth(x)
-    return not found if isinstance(found, bool) else to_user(narrowing.negated(_condition(found)), weak=True)
+    return (
+        not found if isinstance(found, bool) else cast(Truth, to_user(narrowing.negated(_condition(found)), weak=True))
+    )
 
 
 def select(test: Truth, if_true: Callable[[], object], if_false: Callable[[], object]) -> Any:

@@ -8,7 +8,7 @@ import builtins
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -465,6 +465,6 @@ def known_items(rows: Rows) -> list[object]:
     first, last = len(rows.prefix), int(rows.count)
     buffers = rows.in_order(last)
     if type(rows.item) is Leaf and rows.item.is_scalar:
-        numbers = buffers[0][first:last]
+        numbers = cast(np.ndarray, buffers[0])[first:last]
         return [*rows.prefix, *(numbers.tolist() if rows.item.type.weak else numbers)]
     return [*rows.prefix, *(rebuilt(rows.item, [buffer[k] for buffer in buffers]) for k in range(first, last))]

@@ -4,7 +4,7 @@ import abc
 
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.session import is_older, local
@@ -31,7 +31,7 @@ def admit(thing: object, value: object) -> None:
             "a lil_array that this function has made, such as lil_array(shape) or A.tolil(copy=True)"
         )
     own, is_listed = lift(current(thing)), getattr(thing, "format", None) == "lil"
-    traced = SparseArray(own.pattern, to_user(to_value(own.data), writable=True), own.legacy, is_listed)
+    traced = SparseArray(own.pattern, to_public(to_value(own.data), writable=True), own.legacy, is_listed)
     thing.__class__ = SparseArray if own.legacy else _FormerArray
     vars(thing).clear()
     vars(thing).update(vars(traced))

@@ -13,7 +13,7 @@ from flatgrad.ad.core import Shape, concrete, is_concrete
 from flatgrad.ad.core.dispatch import REGISTRY, is_sparse
 from flatgrad.ad.core.errors import TraceError, missing_attribute, user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Casting, DTypeLike, Index, Scalar, ShapeLike, Value
-from flatgrad.ad.numpy.boundary import fresh, is_array, to_user, to_value
+from flatgrad.ad.numpy.boundary import fresh, is_array, to_public, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.scipy.sparse import algebra, plans
 from flatgrad.ad.scipy.sparse.algebra import Sparse
@@ -93,7 +93,7 @@ class SparseArray:
 
     @property
     def data(self) -> Array:
-        return self._data if self._draft is None else to_user(self._draft.finished().data, writable=True)
+        return self._data if self._draft is None else to_public(self._draft.finished().data, writable=True)
 
     @data.setter
     def data(self, new: Array) -> None:
@@ -112,8 +112,8 @@ class SparseArray:
 
     def _result(self, result: Sparse | Value) -> Any:
         if isinstance(result, Sparse):
-            return build(result.pattern, to_user(result.data), self.legacy)
-        return to_user(result)
+            return build(result.pattern, to_public(result.data), self.legacy)
+        return to_public(result)
 
     def _with_data(self, data: Array) -> "SparseArray":
         return build(self.pattern, data, self.legacy)
@@ -121,7 +121,7 @@ class SparseArray:
     def _map(self, function: Callable[[Array], Array]) -> "SparseArray":
         """Apply a function that need not be linear, so duplicates are added first."""
         pattern, data = algebra.canonical(self.value)
-        return build(pattern, function(to_user(data)), self.legacy)
+        return build(pattern, function(to_public(data)), self.legacy)
 
     def _dense(self, array: Array) -> "Array | DenseMatrix":
         return as_matrix(array) if self.legacy else array
@@ -172,7 +172,7 @@ class SparseArray:
         if self.is_listed and not copy:
             return self
         pattern, data = algebra.canonical(self.value, "csr")
-        return SparseArray(pattern, to_user(data, writable=True), self.legacy, is_listed=True)
+        return SparseArray(pattern, to_public(data, writable=True), self.legacy, is_listed=True)
 
     def getnnz(self, axis: int | None = None) -> int:
         return self.nnz if axis is None else _unsupported("getnnz along an axis")
@@ -180,7 +180,7 @@ class SparseArray:
     def toarray(self, order: str | None = None, out: object = None) -> Array:
         if out is not None:
             _unsupported("toarray with out=")
-        dense = to_user(algebra.dense(self.value))
+        dense = to_public(algebra.dense(self.value))
         return dense.copy("F") if order == "F" else dense
 
     def todense(self) -> "Array | DenseMatrix":
@@ -188,7 +188,7 @@ class SparseArray:
 
     def sum_duplicates(self) -> None:
         self._pattern, data = algebra.canonical(self.value)
-        self._data = to_user(data)
+        self._data = to_public(data)
 
     def astype(self, dtype: DTypeLike, casting: Casting = "unsafe", copy: bool = True) -> "SparseArray":
         if self.dtype == dtype:
@@ -215,7 +215,7 @@ class SparseArray:
         return self._rearranged(lambda numbers: numbers.reshape(*shape, order=order))
 
     def diagonal(self, k: int = 0) -> Array:
-        return to_user(algebra.diagonal(self.value, operator.index(k)))
+        return to_public(algebra.diagonal(self.value, operator.index(k)))
 
     def trace(self, offset: int = 0) -> Array:
         return self.diagonal(offset).sum()
@@ -235,18 +235,18 @@ class SparseArray:
         if self._draft is not None:
             self._draft.write(_constant_index(index), value)
         elif (places := algebra.places(self.pattern, _constant_index(index))) is not None:
-            self.data[places] = to_user(value.reshape(places.shape) if value.size == places.size else value)
+            self.data[places] = to_public(value.reshape(places.shape) if value.size == places.size else value)
         else:
             draft = Draft(self.value, self.legacy)
             draft.write(_constant_index(index), value)
-            self._pattern, self._data = draft.finished().pattern, to_user(draft.finished().data, writable=True)
+            self._pattern, self._data = draft.finished().pattern, to_public(draft.finished().data, writable=True)
 
     def setdiag(self, values: ArrayLike, k: int = 0) -> None:
         if not -self.shape[0] < k < self.shape[1]:
             raise ValueError(f"{user_line()}: k exceeds array dimensions")
         new = to_value(values)
         steps = np.arange(min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0), *new.shape))
-        self[steps - min(k, 0), steps + max(k, 0)] = to_user(new[: len(steps)] if new.ndim else new)
+        self[steps - min(k, 0), steps + max(k, 0)] = to_public(new[: len(steps)] if new.ndim else new)
 
     def _axes(self, axis: int | Shape | None) -> Shape:
         return np.lib.array_utils.normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
@@ -259,9 +259,9 @@ class SparseArray:
         pattern, data = self.value
         data, axes = data.astype(np.zeros(0, data.dtype).sum(dtype=dtype).dtype), self._axes(axis)
         if len(axes) == self.ndim:
-            return to_user(data.sum(dtype=data.dtype))
+            return to_public(data.sum(dtype=data.dtype))
         kept = 1 - axes[0]
-        sums = to_user(plans.add_up(data, plans.along(pattern, kept), self.shape[kept]))
+        sums = to_public(plans.add_up(data, plans.along(pattern, kept), self.shape[kept]))
         return as_matrix(np.expand_dims(sums, axes[0])) if self.legacy else sums
 
     def mean(
@@ -381,7 +381,7 @@ def _constant_index(index: Index) -> Index:
 def build(pattern: Pattern, data: Any, legacy: bool = False) -> SparseArray:
     """SciPy's own array if it can hold ``data``, else a SparseArray."""
     if isinstance(data, np.ndarray) and data.dtype == object and is_array(data):
-        data = to_user(to_value(data))
+        data = to_public(to_value(data))
     plain = type(data) is np.ndarray and data.shape == (pattern.nnz,) and data.dtype.char in "?bBhHiIlLqQfdgFDG"
     return pattern.to_scipy(data, legacy) if plain else SparseArray(pattern, data, legacy)
 
@@ -433,4 +433,4 @@ def _add(a: Any, b: Any, subtract: bool) -> object:
             raise NotImplementedError(f"{user_line()}: adding a scalar would make a sparse array dense; use .toarray()")
         return -own if subtract and own is b else own.copy()
     x, y = (algebra.dense(x.value) if x is own else np.broadcast_to(to_value(as_array(x)), own.shape) for x in (a, b))
-    return own._dense(to_user(x - y if subtract else x + y))
+    return own._dense(to_public(x - y if subtract else x + y))

@@ -10,7 +10,7 @@ from flatgrad.ad.core import Shape, tree
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Tree, Value
-from flatgrad.ad.numpy.boundary import fresh, is_array, to_user, to_value
+from flatgrad.ad.numpy.boundary import fresh, is_array, to_public, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, build, constant, lift
 from flatgrad.ad.scipy.sparse.matrix import as_array
@@ -60,14 +60,14 @@ def _given_pattern(format: str, parts: tuple[Any, ...], shape: Shape | None) -> 
 
 
 def _traced(data: ArrayLike) -> Array:
-    return cast(Array, data) if type(data) is TracedArray else to_user(to_value(data))
+    return cast(Array, data) if type(data) is TracedArray else to_public(to_value(data))
 
 
 def from_dense(x: object) -> SparseArray:
     """A dense array as COO with every entry stored: its zeros are unknown while tracing, and have derivatives too."""
     value = to_value(as_array(x))
     pattern = intern("coo", value.shape, [axis.ravel() for axis in np.indices(value.shape)])
-    return SparseArray(pattern, to_user(value.reshape(-1)))
+    return SparseArray(pattern, to_public(value.reshape(-1)))
 
 
 def _construct(format: str, arg1: Any, shape: Sequence[int] | None, dtype: DTypeLike | None, copy: bool) -> SparseArray:
@@ -241,4 +241,4 @@ def diags_array(
     shape = (len(vectors[0]) + abs(offsets[0]),) * 2 if shape is None else tuple(shape)
     parts = [_diagonal(v, offset, shape) for v, offset in zip(vectors, offsets, strict=True)]
     data, rows, columns = (np.concatenate(part) for part in zip(*parts, strict=True))
-    return coo_array((to_user(data), (rows, columns)), shape, dtype).asformat(format or "csr")
+    return coo_array((to_public(data), (rows, columns)), shape, dtype).asformat(format or "csr")

@@ -10,7 +10,7 @@ from flatgrad.ad.core import Tracer, refuse, tree
 from flatgrad.ad.core.dispatch import implements, is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Array
-from flatgrad.ad.numpy.boundary import is_array, to_user, to_value
+from flatgrad.ad.numpy.boundary import is_array, to_public, to_value
 from flatgrad.ad.scipy.sparse import algebra
 from flatgrad.ad.scipy.sparse.array import SparseArray, build, lift, operate
 from flatgrad.ad.scipy.sparse.pattern import Pattern
@@ -35,9 +35,9 @@ def _project(layout: Layout, cotangent: Any) -> object:
     if not (is_sparse(cotangent) or is_array(cotangent)) or cotangent.shape != pattern.shape:
         return cotangent
     if not is_sparse(cotangent):
-        return SparseArray(pattern, to_user(algebra.sample(to_value(cotangent), pattern)), legacy)
+        return SparseArray(pattern, to_public(algebra.sample(to_value(cotangent), pattern)), legacy)
     given = lift(cotangent)
-    data = given.data if given.pattern == pattern else to_user(algebra.restricted(given.value, pattern))
+    data = given.data if given.pattern == pattern else to_public(algebra.restricted(given.value, pattern))
     return SparseArray(pattern, data, legacy)
 
 

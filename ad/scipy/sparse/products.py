@@ -65,7 +65,9 @@ class SparseProduct(_Bilinear):
 
     name = "sparse_product"
 
-    def evaluate(self, data: Value, x: Value, indices: Value, indptr: Value, columns: int, transpose: bool) -> Value:
+    def evaluate(
+        self, data: np.ndarray, x: np.ndarray, indices: np.ndarray, indptr: np.ndarray, columns: int, transpose: bool
+    ) -> Value:
         matrix = csr(data, indices, indptr, columns)
         return (matrix.T if transpose else matrix) @ x
 
@@ -109,7 +111,7 @@ class SampledProduct(_Bilinear):
 
     name = "sampled_product"
 
-    def evaluate(self, u: Value, v: Value, indices: Value, indptr: Value) -> Value:
+    def evaluate(self, u: np.ndarray, v: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> Value:
         rows = np.repeat(np.arange(len(u)), np.diff(indptr))
         step = _SAMPLE_BLOCK // max(u.shape[1], 1) + 1
         blocks = [slice(start, start + step) for start in range(0, max(len(indices), 1), step)]

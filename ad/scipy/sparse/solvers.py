@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.types import Array, ArrayLike, Cotangents, JvpResults, Params, Tangents, Value, Values, VjpResults
-from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, to_public, to_value
 from flatgrad.ad.primitives.decompositions import NoDerivativeError
 from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import converted
@@ -273,7 +273,7 @@ def iterate(name: str, A: MatrixLike, b: ArrayLike, options: Params) -> tuple[Ar
         lift(options["M"]).pattern.fixed()  # specialise on it, since it is rebuilt at run time
     flat = Flat(options)
     x, info = solve_by(name, A, b, Krylov(name, flat), flat.values)
-    return to_user(x), to_user(info[0], weak=True)
+    return to_public(x), cast(int, to_public(info[0], weak=True))
 
 
 def spsolve(A: SciPyMatrix, b: ArrayLike, permc_spec: str | None = None, use_umfpack: bool = True) -> Array:
@@ -305,7 +305,7 @@ def spsolve(A: SciPyMatrix, b: ArrayLike, permc_spec: str | None = None, use_umf
 
         A = A.tocsc() if is_sparse(A) and A.format != "csr" else A
         return scipy.sparse.linalg.spsolve(A, b if is_sparse(b) else np.asarray(b), permc_spec, use_umfpack)
-    return to_user(solve_by("spsolve", A, b, Direct(permc_spec))[0])
+    return to_public(solve_by("spsolve", A, b, Direct(permc_spec))[0])
 
 
 def cg(

@@ -10,7 +10,7 @@ import scipy.special
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Array, ArrayLike, Scalar, Value
-from flatgrad.ad.numpy.boundary import by_value, to_user, to_value
+from flatgrad.ad.numpy.boundary import by_value, to_public, to_value
 from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.elementwise import converted, make_complex, scale
 from flatgrad.ad.python import as_written
@@ -77,7 +77,7 @@ def quad(
     extra, line = args if isinstance(args, tuple) else (args,), user_line()
 
     def recorded(x: Value) -> list[Value]:
-        y = to_value(as_written(func)(to_user(x, weak=True), *map(by_value, extra)))
+        y = to_value(as_written(func)(to_public(x, weak=True), *map(by_value, extra)))
         if y.size != 1 or (y.dtype.kind == "c" and not complex_func):
             raise TypeError(f"{line}: the integrand must give one real number, not {y.dtype} of shape {y.shape}")
         return [joined([converted(y, np.dtype(complex)) if complex_func else y], POINT.dtype)]
@@ -86,7 +86,7 @@ def quad(
     accuracy = Accuracy(max(float(epsrel), 0.0), float(epsabs), _INTERVALS * max(int(limit), 1), line)
     total, error = _integrated(f, a, b, points, accuracy)
     value, bound = (make_complex(*x) if complex_func else x[0] for x in (total, error))
-    return to_user(value, weak=True), to_user(bound, weak=True)
+    return to_public(value, weak=True), to_public(bound, weak=True)
 
 
 @overrides(scipy.integrate.quad_vec, ignores="norm cache_size workers quadrature")
@@ -103,12 +103,12 @@ def quad_vec(
     extra, samples = args if isinstance(args, tuple) else (args,), []
 
     def recorded(x: Value) -> list[Value]:
-        samples.append(doubles(as_written(f)(to_user(x, weak=True), *map(by_value, extra))))
+        samples.append(doubles(as_written(f)(to_public(x, weak=True), *map(by_value, extra))))
         return [joined(samples[-1:], POINT.dtype)]
 
     accuracy = Accuracy(float(epsrel), float(epsabs), min(max(int(limit), 2), _MOST_INTERVALS), user_line())
     total, error = _integrated(stage(recorded, [POINT], "quad_vec"), a, b, points, accuracy)
-    return to_user(parted(total, samples[-1:])[0][()]), to_user(np.sqrt(np.sum(error**2)), weak=True)
+    return to_public(parted(total, samples[-1:])[0][()]), to_public(np.sqrt(np.sum(error**2)), weak=True)
 
 
 def _nested(

@@ -9,7 +9,7 @@ import scipy.interpolate as si
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Value
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.python.attributes import attribute
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.scipy.sparse.plans import add_up
@@ -88,7 +88,7 @@ def coefficients(
 
 
 def spline(t: Value, c: Value, k: int, extrapolate: bool | str = True, axis: int = 0) -> Interpolant:
-    return resolved(si.BSpline.construct_fast)(to_user(t), to_user(c), k, extrapolate, axis)
+    return resolved(si.BSpline.construct_fast)(to_public(t), to_public(c), k, extrapolate, axis)
 
 
 def parts(spline: Interpolant) -> tuple[Array, Array, int]:
@@ -128,7 +128,9 @@ def make_interp_spline(
 @overrides_method(si.BSpline, "__call__")
 def call(self: Interpolant, x: ArrayLike, nu: int = 0, extrapolate: bool | str | None = None) -> Array:
     at, extrapolate = doubles(x), self.extrapolate if extrapolate is None else extrapolate
-    return to_user(placed(evaluate(held(self, "t"), held(self, "c"), self.k, at, nu, extrapolate), at.ndim, self.axis))
+    return to_public(
+        placed(evaluate(held(self, "t"), held(self, "c"), self.k, at, nu, extrapolate), at.ndim, self.axis)
+    )
 
 
 def _derived(t: Value, c: Value, k: int, nu: int) -> tuple[Value, Value, int]:
@@ -167,7 +169,7 @@ def integrate(self: Interpolant, a: ArrayLike, b: ArrayLike, extrapolate: bool |
     if extrapolate == "periodic":
         turns = (ends - span[0]) // (span[1] - span[0])
         areas = areas + trailing(turns, areas.ndim - 1) * np.diff(evaluate(t, c, k, span), axis=0)
-    return to_user(areas[1] - areas[0])
+    return to_public(areas[1] - areas[0])
 
 
 @overrides(si.splrep, ignores="quiet")
@@ -175,7 +177,7 @@ def splrep(x: ArrayLike, y: ArrayLike, k: int = 3, s: float | None = None) -> tu
     if s is not None and not (isinstance(s, int | float) and s == 0):
         refuse_option("interpolate.splrep", "smoothing (s other than 0)")
     t, c, _ = parts(make_interp_spline(x, y, k))
-    return t, to_user(np.concatenate([to_value(c), np.zeros(k + 1)])), k
+    return t, to_public(np.concatenate([to_value(c), np.zeros(k + 1)])), k
 
 
 @overrides(si.splev)
@@ -190,7 +192,7 @@ def splev(x: ArrayLike, tck: Interpolant, der: int = 0, ext: int | str = 0) -> A
     if outside == 2:
         check(inside, "Found x value not in the domain")
     y = evaluate(t, c, k, np.clip(at, t[k], t[-k - 1]) if outside == 3 and not der else at, der)
-    return to_user(np.where(inside, y, 0) if outside == 1 else y)
+    return to_public(np.where(inside, y, 0) if outside == 1 else y)
 
 
 def _univariate(tck: tuple[Array, Array, int], ext: int | str) -> Proxy:

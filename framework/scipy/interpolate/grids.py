@@ -12,7 +12,7 @@ import scipy.interpolate as si
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Value
-from flatgrad.ad.numpy.boundary import is_array, to_user
+from flatgrad.ad.numpy.boundary import is_array, to_public
 from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method, refuse_option
 from flatgrad.scipy.interpolate.bsplines import basis, coefficients, default_knots
 from flatgrad.scipy.interpolate.samples import Interpolant, coordinates, interval
@@ -80,7 +80,7 @@ def regular_grid(
         grid[axis], table = np.where(falls, x[::-1], x), np.where(falls, np.flip(table, axis), table)
         check(np.diff(grid[axis]) > 0, f"The points in dimension {axis} must be strictly ascending or descending")
     options = {"method": method, "bounds_error": bounds_error, "fill_value": fill_value}
-    return Proxy(si.RegularGridInterpolator, grid=tuple(map(to_user, grid)), values=to_user(table), **options)
+    return Proxy(si.RegularGridInterpolator, grid=tuple(map(to_public, grid)), values=to_public(table), **options)
 
 
 def _nearest(x: Value, at: Value) -> Value:
@@ -109,10 +109,10 @@ def call(self: Interpolant, xi: ArrayLike, method: str | None = None, nu: Sequen
         y = weighted_sum(table, [own if len(x) > 1 else only for own, x in zip(taps, grid, strict=True)])
     if self.bounds_error:
         check(inside, "One of the requested xi is out of bounds")
-        return to_user(y)
+        return to_public(y)
     rest = table.ndim - len(grid)
     y = y if self.fill_value is None else np.where(trailing(inside, rest), y, doubles(self.fill_value))
-    return to_user(np.where(trailing(functools.reduce(operator.or_, map(np.isnan, columns)), rest), np.nan, y))
+    return to_public(np.where(trailing(functools.reduce(operator.or_, map(np.isnan, columns)), rest), np.nan, y))
 
 
 @overrides(si.interpn)
@@ -136,7 +136,7 @@ def rect_bivariate(x: ArrayLike, y: ArrayLike, z: ArrayLike, kx: int = 3, ky: in
         )
     check(np.concatenate([np.diff(points) for points in grid]) > 0, "x and y must be strictly increasing")
     knots, table = _fitted(grid, table, (kx, ky))
-    return Proxy(si.RectBivariateSpline, tck=(*map(to_user, knots), to_user(table.ravel())), degrees=(kx, ky))
+    return Proxy(si.RectBivariateSpline, tck=(*map(to_public, knots), to_public(table.ravel())), degrees=(kx, ky))
 
 
 @overrides_method(si.BivariateSpline, "__call__")
@@ -146,7 +146,7 @@ def surface(self: Interpolant, x: ArrayLike, y: ArrayLike, dx: int = 0, dy: int 
     at = np.broadcast_arrays(*((doubles(x).reshape(-1, 1), doubles(y).ravel()) if grid else (doubles(x), doubles(y))))
     axes = list(zip(knots, self.degrees, at, (dx, dy), strict=True))
     taps = [_spline_taps(t, k, np.where(p < t[k], t[k], np.where(p > t[-1], t[-1], p)), nu) for t, k, p, nu in axes]
-    return to_user(weighted_sum(c.reshape([len(t) - k - 1 for t, k, _, _ in axes]), taps))
+    return to_public(weighted_sum(c.reshape([len(t) - k - 1 for t, k, _, _ in axes]), taps))
 
 
 overrides_method(si.BivariateSpline, "ev")(lambda self, xi, yi, dx=0, dy=0: surface(self, xi, yi, dx, dy, False))

@@ -6,7 +6,7 @@ import scipy.interpolate as si
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Value
-from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.ad.numpy.boundary import to_public
 from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method
 from flatgrad.scipy.interpolate import bsplines
 from flatgrad.scipy.interpolate.samples import Interpolant, interval, placed, samples
@@ -40,8 +40,8 @@ def interp1d(
         raise NotImplementedError(f"{user_line()}: {kind} is unsupported: Use fitpack routines for other types.")
     return Proxy(
         si.interp1d,
-        x=to_user(points),
-        y=to_user(moveaxis(values, 0, axis)),
+        x=to_public(points),
+        y=to_public(moveaxis(values, 0, axis)),
         axis=axis,
         bounds_error=not extrapolates if bounds_error is None else bounds_error,
         fill_value=fill_value,
@@ -80,4 +80,4 @@ def call(self: Interpolant, x: ArrayLike) -> Array:
     elif not isinstance(fill, str):
         low, high = fill if isinstance(fill, tuple) and len(fill) == 2 else (fill, fill)
         y = np.where(below, doubles(low), np.where(above, doubles(high), y))
-    return to_user(placed(y, at.ndim, axis))
+    return to_public(placed(y, at.ndim, axis))

@@ -8,7 +8,7 @@ import scipy.interpolate as si
 
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Value
-from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.ad.numpy.boundary import to_public
 from flatgrad.ad.python.methods import resolved
 from flatgrad.scipy.dispatch import overrides_method
 from flatgrad.scipy.interpolate.samples import Interpolant, held, interval, placed
@@ -48,7 +48,7 @@ def call(self: Interpolant, x: ArrayLike, nu: int = 0, extrapolate: Extrapolate 
     t, c = doubles(x), _differentiated(held(self, "c"), nu)
     least = 2 if isinstance(self, si.CubicSpline) else 3 if isinstance(self, si.CubicHermiteSpline) else math.inf
     y = _evaluate(c, held(self, "x"), t, self.extrapolate if extrapolate is None else extrapolate, len(c) >= least)
-    return to_user(placed(y, t.ndim, self.axis))
+    return to_public(placed(y, t.ndim, self.axis))
 
 
 def _integrated(c: Value, knots: Value) -> Value:
@@ -63,7 +63,7 @@ def _derived(self: Interpolant, nu: int = 1) -> Interpolant:
     for _ in range(-nu):
         c = _integrated(c, knots)
     extrapolate = False if nu < 0 and self.extrapolate == "periodic" else self.extrapolate
-    return resolved(self.construct_fast)(to_user(c), to_user(knots), extrapolate, self.axis)
+    return resolved(self.construct_fast)(to_public(c), to_public(knots), extrapolate, self.axis)
 
 
 overrides_method(si.PPoly, "derivative")(_derived)
@@ -78,7 +78,7 @@ def integrate(self: Interpolant, a: ArrayLike, b: ArrayLike, extrapolate: Extrap
     if extrapolate == "periodic":
         turns = (ends - knots[0]) // (knots[-1] - knots[0])
         areas = areas + trailing(turns, areas.ndim - 1) * _evaluate(c, knots, knots[-1], True)
-    return to_user(areas[1] - areas[0])
+    return to_public(areas[1] - areas[0])
 
 
 def _monotone_end(h: Value, m: Value) -> Value:

@@ -11,7 +11,7 @@ import scipy.spatial
 from flatgrad.ad.core import ArrayType
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Scalar, Value
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method, refuse_option
@@ -82,7 +82,7 @@ def _scattered(
     offset, scale = (np.mean(sites, 0), np.ptp(sites, 0)) if rescale else (np.zeros(()), np.ones(()))
     scale = np.where(scale > 0, scale, 1)
     arrays = {"points": (sites - offset) / scale, "values": table, "offset": offset, "scale": scale}
-    held = {name: to_user(value) for name, value in arrays.items()}
+    held = {name: to_public(value) for name, value in arrays.items()}
     return Proxy(cls, **held, values_shape=table.shape[1:], fill_value=fill_value)
 
 
@@ -120,7 +120,7 @@ def _between_corners(self: Interpolant, /, *args: ArrayLike, simplex_tolerance: 
     vertices, heights = pick(sites, corners), pick(doubles(self.values).reshape(len(sites), -1), corners)
     weights = np.linalg.solve((vertices[:, 1:] - vertices[:, :1]).mT, (at - vertices[:, 0])[..., None])
     y = heights[:, 0] + np.sum(weights * (heights[:, 1:] - heights[:, :1]), 1)
-    return to_user(np.where(trailing(inside, 1), y, doubles(self.fill_value)).reshape(shape + self.values_shape))
+    return to_public(np.where(trailing(inside, 1), y, doubles(self.fill_value)).reshape(shape + self.values_shape))
 
 
 @overrides_method(si.NearestNDInterpolator, "__call__")
@@ -135,4 +135,4 @@ def _nearest(self: Interpolant, /, *args: ArrayLike, **options: object) -> Array
         function=lambda sites, at: [scipy.spatial.KDTree(sites).query(at)[1]],
         types=(ArrayType((len(at),), _INDEX),),
     )
-    return to_user(pick(doubles(self.values), found.reshape(shape)))
+    return to_public(pick(doubles(self.values), found.reshape(shape)))

@@ -55,7 +55,7 @@ def _taps(at: Value, n: int, order: int, mode: str) -> Taps:
         at = np.where(at < 0, n - 1 - (-at) % max(n - 1, 1), np.where(at > n - 1, at % max(n - 1, 1), at))
     at = np.where(np.isfinite(at), at, 0) + (order % 2 == 0) / 2
     whole = np.floor(seamless(at) if order else at)
-    indices = [whole.astype(np.int64) + (r - order // 2) for r in range(order + 1)]
+    indices: list[Value] = [whole.astype(np.int64) + (r - order // 2) for r in range(order + 1)]
     if mode == "grid-constant":
         indices = [np.where((index < 0) | (index >= n), n, index) for index in indices]
     else:

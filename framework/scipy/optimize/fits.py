@@ -11,7 +11,7 @@ from flatgrad.ad.core import ArrayType, type_of
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Scalar, Tree, Value
-from flatgrad.ad.numpy.boundary import by_value, is_array, to_user, to_value
+from flatgrad.ad.numpy.boundary import by_value, is_array, to_public, to_value
 from flatgrad.ad.primitives.control.implicit import solution_of
 from flatgrad.ad.primitives.control.loop import TRUE
 from flatgrad.ad.primitives.solves import divide_left
@@ -82,7 +82,7 @@ def least_squares(
     jac = hosting.recorded_if_callable(name, with_arguments(jac) if callable(jac) else jac, [start.shape], ())
     report = {"success": FLAG, "status": COUNT, "nfev": COUNT, "njev": COUNT}
     report["active_mask"] = ArrayType(start.shape, COUNT.dtype)
-    given = {"fun": recorded, "x0": to_user(start), "jac": jac, **options}
+    given = {"fun": recorded, "x0": to_public(start), "jac": jac, **options}
     found = hosted(scipy.optimize.least_squares, given, {"x": type_of(start), **report})
     box = _box(name, options.get("bounds"), len(start))
     x = minimum(name, cost, found["x"], found["success"], hosting.slack(found["x"], start), box, start)
@@ -90,7 +90,7 @@ def least_squares(
     rest: Params = {key: UnsupportedField(name, key) for key in ("jac", "optimality")}
     if options.get("loss", "linear") == "linear" and options.get("jac_sparsity") is None:
         values["jac"] = columns(quiet(residuals), x).T
-    rest |= {key: to_user(value) for key, value in values.items()}
+    rest |= {key: to_public(value) for key, value in values.items()}
     return scipy.optimize.OptimizeResult(hosting.for_user(found, report, message=hosting.message(found), **rest))
 
 
@@ -113,20 +113,20 @@ def leastsq(
 
     given = {
         "func": recorded,
-        "x0": to_user(start),
+        "x0": to_public(start),
         "Dfun": hosting.recorded_if_callable(name, Dfun, [start.shape], extra),
     }
     found, residuals = (
         hosted(solve, given | options, {"x": type_of(start), "status": COUNT, "nfev": COUNT}),
         recorded.on_vectors(),
     )
-    success, status = (found["status"] >= 1) & (found["status"] <= 4), to_user(found["status"], weak=True)
+    success, status = (found["status"] >= 1) & (found["status"] <= 4), to_public(found["status"], weak=True)
     x = minimum(name, _cost(name, residuals, {}), found["x"], success, hosting.slack(found["x"], start), None, start)
     if not full_output:
-        return to_user(x), status
-    details = hosting.for_user(found, {"nfev": COUNT}, fvec=to_user(quiet(residuals)(x)[0]))
+        return to_public(x), status
+    details = hosting.for_user(found, {"nfev": COUNT}, fvec=to_public(quiet(residuals)(x)[0]))
     details |= {key: UnsupportedField(name, key) for key in ("fjac", "ipvt", "qtf")}
-    return to_user(x), to_user(covariance(residuals, x, True)), details, hosting.message(found), status
+    return to_public(x), to_public(covariance(residuals, x, True)), details, hosting.message(found), status
 
 
 @overrides(scipy.optimize.nnls)
@@ -135,11 +135,14 @@ def nnls(A: ArrayLike, b: ArrayLike, maxiter: int | None = None) -> tuple[Array,
     matrix, side = real(A, "nnls"), real(b, "nnls")
     if matrix.ndim != 2:
         raise ValueError(f"Expected a 2D array, but the shape of A is {matrix.shape}")
-    given, vector = {"A": to_user(matrix), "b": to_user(side), "maxiter": maxiter}, ArrayType(matrix.shape[1:], REAL)
+    given, vector = (
+        {"A": to_public(matrix), "b": to_public(side), "maxiter": maxiter},
+        ArrayType(matrix.shape[1:], REAL),
+    )
     found = hosted(lambda **own: {"x": scipy.optimize.nnls(**own)[0]}, given, {"x": vector})["x"]
     equations = stage(lambda x: [np.where(found > 0, (matrix @ x - side.reshape(-1)) @ matrix, x)], [vector])
     x = solution_of(equations, found, TRUE, dense, "scipy.optimize.nnls")
-    return to_user(x), to_user(np.linalg.norm(matrix @ x - side.reshape(-1)), weak=True)
+    return to_public(x), to_public(np.linalg.norm(matrix @ x - side.reshape(-1)), weak=True)
 
 
 def _whitened(errors: Value, sigma: Value | None) -> Value:
@@ -184,7 +187,7 @@ def curve_fit(
     if options.get("loss", "linear") != "linear":
         refuse_option("optimize.curve_fit", "a robust loss")
     start = np.ones(_count_of_parameters(f)) if p0 is None else np.atleast_1d(real(p0, name))
-    inputs = to_user(real(xdata, name)) if isinstance(xdata, list | tuple) or is_array(xdata) else xdata
+    inputs = to_public(real(xdata, name)) if isinstance(xdata, list | tuple) or is_array(xdata) else xdata
     y, spread = real(ydata, name), None if sigma is None else real(sigma, name)
     if options.get("check_finite") in (None, True) and is_array(inputs):
         check(np.isfinite(to_value(inputs)), "array must not contain infs or NaNs")
@@ -194,10 +197,10 @@ def curve_fit(
 
     model, vector = Callback(name, of_vector(f), [start.shape]), ArrayType(start.shape, REAL)
     jac = hosting.recorded_if_callable(name, of_vector(jac) if callable(jac) else jac, [start.shape], ())
-    given = {"f": model, "jac": jac, "ydata": to_user(y), "p0": p0, "sigma": sigma, **options}
+    given = {"f": model, "jac": jac, "ydata": to_public(y), "p0": p0, "sigma": sigma, **options}
     x = hosted(lambda **own: _fit(n=len(start), **own), given, {"x": vector})["x"]
     predicted = model.on_vectors()
     residuals = stage(lambda p: [_whitened(predicted(p)[0] - y.reshape(-1), spread)], [vector])
     box = _box(name, options.get("bounds"), len(start))
     x = minimum(name, _cost(name, residuals, {}), x, TRUE, hosting.slack(x, start), box, start)
-    return to_user(x), to_user(covariance(residuals, x, absolute_sigma))
+    return to_public(x), to_public(covariance(residuals, x, absolute_sigma))

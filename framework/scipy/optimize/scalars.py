@@ -11,7 +11,7 @@ from flatgrad.ad.core import ArrayType, is_concrete, type_of
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Scalar, Value
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.primitives.control.implicit import frozen, solution_of
 from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
@@ -30,7 +30,7 @@ def _results(
     name: str, method: str, function: Closure, found: Params, within: Value, start: Value
 ) -> scipy.optimize.RootResults:
     root = hosting.differentiable(name, function, found["root"].reshape(1), found["converged"], within, start)[0]
-    results = scipy.optimize.RootResults(to_user(root, weak=True), 0, 0, 0, found.get("method", method))
+    results = scipy.optimize.RootResults(to_public(root, weak=True), 0, 0, 0, found.get("method", method))
     results.update(hosting.for_user(found, _REPORT, flag=hosting.message(found, "flag")))
     return results
 
@@ -121,8 +121,8 @@ def _newton_on_arrays(function: Closure, start: Value, given: Params, full_outpu
     found = hosted(solve, given, fields)
     x, converged = found["root"].reshape(-1), np.all(found["converged"].reshape(-1), 0)
     x = solution_of(function, x, converged, linear.chosen(function, "auto"), "scipy.optimize.newton")
-    root = to_user(hosting.free_of(start, x, converged, "newton").reshape(start.shape))
-    return Roots(root, to_user(found["converged"]), to_user(found["zero_der"])) if full_output else root
+    root = to_public(hosting.free_of(start, x, converged, "newton").reshape(start.shape))
+    return Roots(root, to_public(found["converged"]), to_public(found["zero_der"])) if full_output else root
 
 
 class Roots(NamedTuple):
@@ -137,11 +137,11 @@ def newton(
 ) -> Any:
     start = real(x0, "newton")
     recorded = Callback("newton", func, [start.shape], args)
-    given = {"func": recorded, "x0": to_user(start), **_with_derivatives("newton", start.shape, args, options)}
+    given = {"func": recorded, "x0": to_public(start), **_with_derivatives("newton", start.shape, args, options)}
     if start.size > 1:
         return _newton_on_arrays(recorded.on_vectors(), start, given, full_output)
     found = hosted(lambda **own: scipy.optimize.newton(**own, full_output=True)[1], given, _FIELDS)
     method = "halley" if options.get("fprime2") else "newton" if options.get("fprime") else "secant"
     results = _results("newton", method, recorded.on_vectors(), found, hosting.slack(found["root"], start), start)
-    results.root = to_user(to_value(results.root).reshape(start.shape)[()])
+    results.root = to_public(to_value(results.root).reshape(start.shape)[()])
     return (results.root, results) if full_output else results.root

@@ -7,7 +7,7 @@ from scipy.signal import _sigtools, _upfirdn
 
 from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Operand, Value
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.numpy.functions.ufuncs import promoted
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.scipy.dispatch import overrides, refuse_option
@@ -33,7 +33,7 @@ def correlate(x: ArrayLike, window: ArrayLike, out: Array, mode: int, /) -> Arra
         a = a[tuple(slice(n - m + 1) for n, m in zip(a.shape, b.shape, strict=True))]
         widths = [(m - 1, m - 1) if mode == _FULL else (m // 2, (m - 1) // 2) for m in b.shape]
         a = extended(a, widths, "constant", False)
-    return to_user(window_sums(a, b.conj()))
+    return to_public(window_sums(a, b.conj()))
 
 
 @overrides(_sigtools._convolve2d)
@@ -44,7 +44,7 @@ def convolve2d(x: ArrayLike, window: ArrayLike, flips: int, mode: int, boundary:
     middles = [(m // 2, (m - 1) // 2) if flips else ((m - 1) // 2, m // 2) for m in b.shape]
     widths = middles if mode == _SAME else [(m - 1, m - 1) if mode == _FULL else (0, 0) for m in b.shape]
     a = extended(a, widths, _BOUNDARIES[boundary], converted(outside.reshape(()), a.dtype))
-    return to_user(window_sums(a, np.flip(b) if flips else b))
+    return to_public(window_sums(a, np.flip(b) if flips else b))
 
 
 @overrides(_upfirdn._apply)

@@ -8,7 +8,7 @@ from scipy.signal import _signaltools, _sigtools
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Value
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.primitives.banded import convolve_rows, feedback
 from flatgrad.scipy.dispatch import overrides, refuse_option
 from flatgrad.scipy.operands import alike, check, fill, inexact, overrides_values, shape_of, together
@@ -47,7 +47,7 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int, /, *zi: ArrayLi
     ):
         raise ValueError(f"{user_line()}: Unexpected shape for zi: it needs {shape[-1]} values along the axis")
     check(bottom[0] != 0, "the first coefficient of the denominator is zero")
-    y, last = (to_user(moveaxis(part, -1, axis)) for part in _run(top / bottom[0], bottom / bottom[0], signal, state))
+    y, last = (to_public(moveaxis(part, -1, axis)) for part in _run(top / bottom[0], bottom / bottom[0], signal, state))
     return (y, last) if given else y
 
 
@@ -66,7 +66,7 @@ def lfilter_zi(b: ArrayLike, a: ArrayLike) -> Array:
     """The steady state for a unit step. SciPy skips the division when ``a[0]`` is 1, which loses that derivative."""
     top, bottom = (_lengthened(part, max(inexact(x).size for x in (a, b))) for part in alike(b, a))
     check(bottom[0] != 0, "the first coefficient of the denominator is zero")
-    return to_user(np.cumsum((top - bottom * np.sum(top) / np.sum(bottom))[:0:-1])[::-1] / bottom[0])
+    return to_public(np.cumsum((top - bottom * np.sum(top) / np.sum(bottom))[:0:-1])[::-1] / bottom[0])
 
 
 @overrides(_signaltools._sosfilt)

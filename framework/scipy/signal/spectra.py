@@ -7,7 +7,7 @@ from scipy.signal import ShortTimeFFT
 
 from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.python.methods import resolved
 from flatgrad.scipy.dispatch import overrides_method
 from flatgrad.scipy.operands import pick
@@ -52,7 +52,7 @@ def stft_detrend(
     widths = [(max(-start, 0), max(stop - len(signal), 0))] + [(0, 0)] * (x.ndim - 1)
     padded = np.pad(signal[max(start, 0) : stop], widths, **_PADDINGS[padding])
     segments = moveaxis(pick(padded, self.hop * np.arange(last - first)[:, None] + np.arange(self.m_num)), 1, -1)
-    rows = to_user(segments.reshape(-1, self.m_num))
+    rows = to_public(segments.reshape(-1, self.m_num))
     spectra = resolved(self.stft_detrend)(rows, detr, 0, 1, k_offset=self.m_num_mid)
     spectra = moveaxis(to_value(spectra).reshape(*segments.shape[:-1], -1), 0, -1)
-    return to_user(moveaxis(spectra, -2, axis % x.ndim))
+    return to_public(moveaxis(spectra, -2, axis % x.ndim))

@@ -9,7 +9,7 @@ import scipy.sparse as ss
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Shape, Value
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.scipy.sparse import algebra, constructors, plans
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, constant, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense, is_plain
@@ -35,7 +35,7 @@ def _override_class(format: str, legacy: bool) -> None:
         if format == "dia" and isinstance(arg1, tuple):
             return _finished(_by_diagonals(arg1[0], arg1[1], shape), legacy, "csr", dtype)
         if legacy and not isinstance(arg1, tuple) and not is_sparse(arg1):
-            arg1 = np.atleast_2d(to_user(to_value(arg1)))
+            arg1 = np.atleast_2d(to_public(to_value(arg1)))
         make = getattr(constructors, f"{format if format in FORMATS else 'csr'}_array")
         return _finished(make(arg1, shape, dtype, copy), legacy, "lil" if format == "lil" else None)
 
@@ -65,7 +65,7 @@ def _selected(numbers: SciPyMatrix, data: Value) -> SparseArray:
     numbers = numbers if numbers.format in FORMATS else numbers.tocsr()
     numbers.eliminate_zeros()
     own = lift(numbers)
-    return SparseArray(own.pattern, to_user(plans.take(data, own.data.astype(np.int64) - 1)), own.legacy)
+    return SparseArray(own.pattern, to_public(plans.take(data, own.data.astype(np.int64) - 1)), own.legacy)
 
 
 def _by_diagonals(data: ArrayLike, offsets: ArrayLike, shape: Shape | None) -> SparseArray:
@@ -155,7 +155,7 @@ def kron(A: MatrixLike, B: MatrixLike, format: str | None = None) -> SparseArray
     a, b = _factor(A).value, _factor(B).value
     assembly = plans.kronecker(a.pattern, b.pattern)
     data = plans.add_up((a.data[:, None] * b.data).ravel(), assembly.target, assembly.pattern.nnz)
-    return _finished(SparseArray(assembly.pattern, to_user(data)), _is_legacy(A, B), format)
+    return _finished(SparseArray(assembly.pattern, to_public(data)), _is_legacy(A, B), format)
 
 
 @overrides(ss.kronsum)

@@ -10,7 +10,7 @@ import scipy.spatial
 from flatgrad.ad.core import ArrayType, concrete
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Scalar
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method
@@ -32,7 +32,7 @@ def _tree(cls: type, data: ArrayLike, *args: Any, **options: Any) -> Proxy:
     box = build(np.zeros((1, points.shape[1]))).boxsize
     if box is not None:
         check((box <= 0) | ((points >= 0) & (points < box)), "Some input data lie outside the periodic box.")
-    return Proxy(cls, data=to_user(points), n=len(points), m=points.shape[1], boxsize=box, _build=build)
+    return Proxy(cls, data=to_public(points), n=len(points), m=points.shape[1], boxsize=box, _build=build)
 
 
 for _cls in (scipy.spatial.cKDTree, scipy.spatial.KDTree):
@@ -71,7 +71,7 @@ def query(
         steps = steps - self.boxsize * np.rint(steps / np.where(self.boxsize > 0, self.boxsize, np.inf))
     distances = np.where(found < len(points), minkowski(steps, np.zeros(()), float(p)), np.inf)
     last = 0 if np.ndim(k) == 0 and k == 1 else slice(None)
-    return to_user(distances[..., last], weak=True), to_user(found[..., last], weak=True)
+    return to_public(distances[..., last], weak=True), to_public(found[..., last], weak=True)
 
 
 def _override_search(name: str) -> None:

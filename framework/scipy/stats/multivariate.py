@@ -9,7 +9,7 @@ from scipy import special as sp
 
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Value
-from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.ad.numpy.boundary import to_public
 from flatgrad.ad.numpy.functions.linalg import cholesky
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.solves import divide_left
@@ -99,14 +99,14 @@ def _override(
 
     def override(method: str, finish: Callable[[Value], Value]) -> None:
         def plain(self: Distribution, *args: ArrayLike, **kwargs: ArrayLike) -> Array:
-            return to_user(finish(formula(*args, **kwargs)))
+            return to_public(finish(formula(*args, **kwargs)))
 
         vars(plain)["__wrapped__"] = formula  # its signature lists the supported options
         overrides_method(type(dist), method)(plain)
         overrides_method(frozen, method)(lambda self, x: plain(self, x, *(getattr(self, name) for name in names)))
 
     def construct(self: Distribution, **given: ArrayLike) -> Proxy:
-        return Proxy(frozen, **{name: to_user(doubles(x)) for name, x in freeze(**given).items()})
+        return Proxy(frozen, **{name: to_public(doubles(x)) for name, x in freeze(**given).items()})
 
     override(f"log{density}", np.positive)
     override(density, np.exp)

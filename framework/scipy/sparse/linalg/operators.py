@@ -5,6 +5,7 @@ The product is recorded once. SciPy iterates on the recorded graph, for the solu
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import scipy.sparse.linalg as sl
@@ -13,7 +14,7 @@ from flatgrad.ad.core import ArrayType, type_of
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, Graph, stage
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Value
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.primitives.control.implicit import frozen, solution_of
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
@@ -33,8 +34,8 @@ if hasattr(sl.LinearOperator, "_check_matching_namespace"):  # our namespace is 
 
 def _product(A: SciPyMatrix) -> Product:
     if not hasattr(A, "matvec"):
-        return lambda v: to_value(A @ to_user(v))
-    return lambda v: to_value(as_written(A.matvec)(to_user(v)))
+        return lambda v: to_value(A @ to_public(v))
+    return lambda v: to_value(as_written(A.matvec)(to_public(v)))
 
 
 def _iterate(
@@ -92,4 +93,4 @@ def iterate(name: str, A: SciPyMatrix, b: ArrayLike, options: Params) -> tuple[A
     products = {"A": _product(A)} | ({"M": _product(given.pop("M"))} if "M" in given else {})
     start = converted(inexact(given.pop("x0", np.zeros(len(side)))).ravel(), side.dtype)
     x, info = _solved(name, products, side, start, given)
-    return to_user(x), to_user(info, weak=True)
+    return to_public(x), cast(int, to_public(info, weak=True))

@@ -9,7 +9,7 @@ import scipy.sparse.linalg as sl
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Scalar, Values
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.scipy.sparse import solvers
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense
@@ -65,7 +65,7 @@ def solve(self: SciPyMatrix, rhs: ArrayLike, trans: str = "N") -> Array:
         matrix, method = scipy.sparse.eye_array(self.shape[0], dtype=self.L.dtype, format="csr"), _Factored(self)
     side = to_value(rhs).conj() if trans == "T" else to_value(rhs)
     x = solvers.solve_by("splu", matrix, side, method, adjoint=trans != "N")[0].reshape(side.shape)
-    return to_user(x.conj() if trans == "T" else x)
+    return to_public(x.conj() if trans == "T" else x)
 
 
 @overrides(sl.factorized)

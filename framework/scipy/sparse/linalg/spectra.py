@@ -9,7 +9,7 @@ from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Array, ArrayLike, Scalar, Value
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.numpy.flow import fori_loop, scan
 from flatgrad.ad.primitives.control.implicit import solution_of
 from flatgrad.ad.primitives.control.loop import TRUE
@@ -55,8 +55,8 @@ def _eigenpair(A: SparseArray, M: SparseArray, z: Value) -> Value:
         a, m = function.captured[-2:]
         weighted, probe = times(M, m, x[:n]), np.append(np.cos(every**2), 0).astype(x.dtype)
         data = np.concatenate([a, -x[n] * m, -weighted, -weighted])
-        matrix = coo_array((to_user(data), (rows, columns)), (n + 1, n + 1)).tocsr()
-        y = to_value(solvers.spsolve(matrix.T if transpose else matrix, to_user(np.stack([b, probe], 1))))
+        matrix = coo_array((to_public(data), (rows, columns)), (n + 1, n + 1)).tocsr()
+        y = to_value(solvers.spsolve(matrix.T if transpose else matrix, to_public(np.stack([b, probe], 1))))
         growth = np.max(np.abs(y[:n, 1])) * np.max(np.abs(data[: len(a) + len(m)]))
         require_derivative(growth < np.finfo(x.dtype).eps ** -0.8, "a repeated eigenvalue has no derivative")
         return y[:, 0]
@@ -107,7 +107,7 @@ def eigsh(
     }
     found = hosted(solve, given | ({} if rng is None else {"rng": rng}), {"pairs": ArrayType((k, n + 1), dtype)})
     pairs = np.stack([_eigenpair(a, m, z) for z in found["pairs"]], 1)
-    return (to_user(pairs[n]), to_user(pairs[:n])) if return_eigenvectors else to_user(pairs[n])
+    return (to_public(pairs[n]), to_public(pairs[:n])) if return_eigenvectors else to_public(pairs[n])
 
 
 def _advanced(A: SparseArray, B: Array, time: Value) -> Array:
@@ -120,7 +120,7 @@ def _advanced(A: SparseArray, B: Array, time: Value) -> Array:
     )
     check(norm < 1e9, "the norm of the matrix is not finite, or too large")
     count = np.maximum(np.ceil(norm / _REACH), 1)
-    width, shift, matrix = to_user(converted(time / count, np.finfo(B.dtype).dtype)), to_user(mean), A.tocsr()
+    width, shift, matrix = to_public(converted(time / count, np.finfo(B.dtype).dtype)), to_public(mean), A.tocsr()
 
     def add_term(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         term = (matrix @ state[0] - shift * state[0]) * (width / np.astype(np.add(j, 1), width.dtype))
@@ -129,7 +129,7 @@ def _advanced(A: SparseArray, B: Array, time: Value) -> Array:
     def step(_: Array, y: Array) -> Array:
         return np.exp(width * shift) * fori_loop(0, _TERMS, add_term, (y, y))[1]
 
-    return fori_loop(0, to_user(count.astype(np.int64)), step, B)
+    return fori_loop(0, to_public(count.astype(np.int64)), step, B)
 
 
 @overrides(sl.expm_multiply, ignores="traceA")
@@ -146,10 +146,12 @@ def expm_multiply(
     matrix, side = _matrix("expm_multiply", A), inexact(B)
     if side.ndim not in (1, 2) or len(side) != matrix.shape[0]:
         raise ValueError(f"{user_line()}: shapes of matrices A {matrix.shape} and B {side.shape} are incompatible")
-    y = to_user(converted(side, np.result_type(side.dtype, matrix.dtype, float)))
+    y = to_public(converted(side, np.result_type(side.dtype, matrix.dtype, float)))
     if all(x is None for x in (start, stop, num, endpoint)):
         return _advanced(matrix, y, np.ones(()))
     times = to_value(np.linspace(start, stop, 50 if num is None else num, endpoint is None or endpoint))  # type: ignore[arg-type]
     if len(times) < 2:
         raise ValueError(f"{user_line()}: at least two time points are required")
-    return scan(lambda y, width: (_advanced(matrix, y, to_value(width)),) * 2, y, to_user(np.diff(times, prepend=0)))[1]
+    return scan(lambda y, width: (_advanced(matrix, y, to_value(width)),) * 2, y, to_public(np.diff(times, prepend=0)))[
+        1
+    ]

@@ -8,7 +8,7 @@ import scipy.spatial.distance as sd
 
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Value
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.vectorize import vmap
 from flatgrad.scipy.dispatch import overrides, refuse_option
@@ -80,7 +80,7 @@ def _override_pair(metric: Callable[..., Value]) -> None:
         own = _numbers(given)
         if np.ndim(own["u"]) != 1 or np.ndim(own["v"]) != 1:
             raise ValueError(f"{user_line()}: Input vector should be 1-D.")
-        return to_user(metric(**own))
+        return to_public(metric(**own))
 
     vars(pair)["__wrapped__"] = metric  # its signature lists the supported options
     overrides(getattr(sd, metric.__name__))(pair)
@@ -94,8 +94,8 @@ def _between(name: str, u: Value, v: Value, sets: list[Value], metric: Metric, o
     """Distances between points that broadcast. Some metrics compute a default parameter from all the point ``sets``."""
     if callable(metric):
         own, (u, v) = as_written(metric), np.broadcast_arrays(u, v)
-        rows = (to_user(x.reshape(-1, x.shape[-1])) for x in (u, v))
-        return to_user(to_value(vmap(lambda a, b: own(a, b, **options))(*rows)).reshape(u.shape[:-1]))
+        rows = (to_public(x.reshape(-1, x.shape[-1])) for x in (u, v))
+        return to_public(to_value(vmap(lambda a, b: own(a, b, **options))(*rows)).reshape(u.shape[:-1]))
     function = next((known for known in _METRICS if known.__name__ == metric.lower()), None)
     if function is None:
         refuse_option(f"spatial.distance.{name}", f"metric={metric!r}")
@@ -106,7 +106,7 @@ def _between(name: str, u: Value, v: Value, sets: list[Value], metric: Metric, o
         given["V"] = np.var(np.concatenate(sets), 0, ddof=1)
     if function is mahalanobis and "VI" not in given:
         given["VI"] = np.linalg.inv(np.atleast_2d(np.cov(np.concatenate(sets).T)))
-    return to_user(function(u, v, **given))
+    return to_public(function(u, v, **given))
 
 
 def _points(*given: ArrayLike) -> list[Value]:
