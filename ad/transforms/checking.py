@@ -37,6 +37,7 @@ def check_grads(f: Callable[..., Tree], args: Sequence[Tree], order: int = 1, *,
         AssertionError: If a derivative disagrees. The message names the leaf and the mode, and gives both values.
         TypeError: If ``args`` is not a tuple or list, ``order`` is below 1, or ``f`` has no floating-point or complex
             result.
+        ValueError: If ``f`` is not deterministic, as when it draws from a generator outside it.
 
     Examples:
         >>> fg.check_grads(lambda x: np.sin(x) * x[0], (np.array([1.0, 2.0]),), order=2)
@@ -117,8 +118,14 @@ class _DirectionalCheck:
         rtol = (1e-5 if self.eps < 1e-10 else 1e-2) if rtol is None else rtol
         size, step = float(np.max(np.abs(x), initial=0, where=np.isfinite(x))) or 1.0, self.eps ** (1 / 3)
         difference = functools.partial(self.difference, position, direction, size)
-        expected, error = difference(size * step)[0], 0.0
+        (expected, rounding), error = difference(size * step), 0.0
         if not all(abs(slope - expected) <= rtol * abs(expected) for slope in slopes.values()):
+            # Random results would pass as noise in the differences, which excuses any slope.
+            if abs(difference(size * step)[0] - expected) > rtol * abs(expected) + 100 * rounding:
+                raise ValueError(
+                    "check_grads needs a deterministic function, but this one gives other results for the same "
+                    "arguments. Create any generator inside it with a fixed seed, and reset any state that it changes"
+                )
             expected, error = _best_difference(difference, 4 * max(size, 1) * step, size * step**2)
         for mode, slope in slopes.items():
             if not abs(slope - expected) <= rtol * abs(expected) + 4 * error:

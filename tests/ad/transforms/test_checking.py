@@ -87,3 +87,12 @@ def test_second_derivatives_through_a_plain_array_that_is_filled():
         return squares @ squares
 
     fg.check_grads(f, (np.ones(3),), order=2)
+
+
+def test_random_results_do_not_excuse_a_wrong_rule():
+    right, wrong, outer = sine_with(np.cos), sine_with(np.sin), np.random.default_rng(0)
+    with pytest.raises(ValueError, match="deterministic"):
+        fg.check_grads(lambda x: wrong(x) * outer.normal(1, 0.1), (X,))
+    with pytest.raises(AssertionError, match="finite differences"):
+        fg.check_grads(lambda x: wrong(x) * np.random.default_rng(0).normal(1, 0.1), (X,))
+    fg.check_grads(lambda x: right(x) * np.random.default_rng(0).normal(1, 0.1), (X,))
