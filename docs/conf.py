@@ -6,6 +6,7 @@ The source folder is the repository's root, so that a relative link works both o
 import ast
 import inspect
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -51,17 +52,41 @@ def keep_absolute_values(app, what, name, obj, options, lines):
             lines[i] = re.sub(r"\|(\S(?:[^|]*\S)?)\|", r"∣\1∣", line)
 
 
-def layer_signature(app, what, name, obj, options, signature, returns):
-    """Show the parameters of a layer's ``__init__``, where Sphinx would show those of ``Layer.__new__``."""
-    if not inspect.isclass(obj) or signature != "(*args, **kwargs)":
-        return None
-    arguments = ast.parse(textwrap.dedent(inspect.getsource(obj.__init__))).body[0].args
+def layer_signature(layer):
+    """The parameters of a layer's ``__init__``, where Sphinx would show those of ``Layer.__new__``."""
+    arguments = ast.parse(textwrap.dedent(inspect.getsource(layer.__init__))).body[0].args
     for node in ast.walk(arguments):
         if isinstance(node, ast.arg):
             node.annotation = None
-    return f"({re.sub('^self(, /)?(, )?', '', ast.unparse(arguments))})", None
+    return f"({re.sub('^self(, /)?(, )?', '', ast.unparse(arguments))})"
+
+
+def definition(name, module):
+    """The value of a module's constant if it is a number, and otherwise the expression that was assigned to it."""
+    if isinstance(value := getattr(module, name), int | float):
+        return repr(value)
+    for node in ast.parse(inspect.getsource(module)).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
+            return ast.unparse(node.value)
+        if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
+            return definition(name, sys.modules[node.module])
+    raise LookupError(f"{module.__name__} does not assign {name}, which is the default of a public parameter")
+
+
+def readable_signature(app, what, name, obj, options, signature, returns):
+    """Show a layer's own parameters, and write out each default that is a constant such as ``_RTOL``."""
+    if not signature:
+        return None
+    if inspect.isclass(obj) and signature == "(*args, **kwargs)":
+        signature = layer_signature(obj)
+
+    def written_out(constant):
+        function = inspect.unwrap(obj.__init__ if inspect.isclass(obj) else obj)
+        return definition(constant[0], sys.modules[function.__globals__["__name__"]])
+
+    return re.sub(r"(?<==)_?[A-Z][A-Z_]+(?=[,)])", written_out, signature), returns
 
 
 def setup(app):
-    app.connect("autodoc-process-signature", layer_signature)
+    app.connect("autodoc-process-signature", readable_signature)
     app.connect("autodoc-process-docstring", keep_absolute_values)
