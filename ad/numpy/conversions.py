@@ -50,10 +50,10 @@ def _loses_derivative(what: str) -> Callable[..., object]:
         if not is_inexact(value.dtype):
             return getattr(concrete(value, TO_COUNT), what)(*args)
         raise refuse(
-            "turns a traced value into a plain number, which would lose its derivative. In code that flatgrad does "
-            "not rewrite, such as the standard library, float(x), x.item(), math.sin(x) and a write into a plain array "
-            "all do this. Use NumPy's functions, and create arrays with np.zeros(n, like=x) or flatgrad.numpy. To log "
-            "a value, use has_aux=True or flatgrad.debug.print"
+            "turns a traced value into a plain number, which would lose its derivative. In code without hooks "
+            "(see docs/python.md), float(x), x.item(), math.sin(x) and a write into a plain array all do this. Use "
+            "NumPy's functions, and create arrays with np.zeros(n, like=x) or flatgrad.numpy. To log or plot a value, "
+            "use has_aux=True or flatgrad.debug.callback"
         )
 
     return method

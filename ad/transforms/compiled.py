@@ -294,10 +294,9 @@ class Jitted(Generic[P, T]):
         try:
             entry = self._entry(args, kwargs)[1].variant
         except TraceError as error:
-            line, reason = str(error).partition(" ")[0], LINE.sub("", str(error), 1).lstrip(": ")
-            return explaining.Explanation(
-                [explaining.Finding(line.rstrip(":"), f"not compiled: it {reason}")], 0, False
-            )
+            line, rest = str(error).partition(" ")[0].rstrip(":"), LINE.sub("", str(error), 1)
+            reason = rest[2:] if rest.startswith(": ") else f"it {rest.lstrip()}"  # a colon starts a whole sentence
+            return explaining.Explanation([explaining.Finding(line, f"not compiled: {reason}")], 0, False)
         notes = [(line, what) for (line, _), what in sorted(entry.loops.items(), key=lambda row: row[0])]
         notes += [(str(line), what) for line, what in entry.specialised.items()]
         notes += [(line, "may store a copy of an outer object") for line, _ in entry.loops if entry.has_copies]
@@ -372,6 +371,9 @@ class Jitted(Generic[P, T]):
     def __reduce__(self) -> str | tuple[object, ...]:
         """Pickle without the compiled code. The other process traces again, and finds the library in the disk cache."""
         return pickling.reduced(self, functools.partial(Jitted, self.__wrapped__, *self._options))
+
+    def __repr__(self) -> str:
+        return f"jit({self.__wrapped__!r})"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

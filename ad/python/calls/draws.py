@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Tracer, refuse, state, untraced, with_weak
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.history import is_differentiated
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Shape, Value
@@ -23,6 +24,8 @@ from flatgrad.ad.primitives.draws import Distribution, Generator, Sampler, words
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.python import access, paths
+from flatgrad.ad.python.calls import arrays
+from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.effects import World, effects_of
 from flatgrad.ad.python.memory import lists, streams
 from flatgrad.ad.python.memory.exposure import exposed
@@ -50,6 +53,8 @@ _IN_PYTHON: dict[Distribution, Callable[..., object]] = {
     Distribution.BELOW: lambda g, x, n, size: g.randrange(n),
 }
 _RESTARTS = ("seed", "set_state", "setstate")
+_SEEDING = "Seed the generator outside and pass it in, or make the seed a constant or a static argument"
+_default_rng = arrays.numpy_call(np.random.default_rng)
 
 
 def _holds(condition: object, what: str) -> None:
@@ -318,9 +323,16 @@ def needs_stream(generator: Generator) -> bool:
     return is_outside(generator) or stream_of(generator) is not None
 
 
+@replaces(np.random.default_rng)
+def default_rng(*args: object, **kwargs: object) -> object:
+    if is_traced_data([*args, *kwargs.values()]):
+        raise TraceError(f"{user_line()} calls default_rng with a traced seed. {_SEEDING}")
+    return _default_rng(*args, **kwargs)
+
+
 def _restart(generator: Generator, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     if all(x is None for x in [*args, *kwargs.values()]) or is_traced_data([*args, *kwargs.values()]):
-        raise refuse(f"calls a generator's {name} with a traced value, or with none")
+        raise refuse(f"calls a generator's {name} with a traced value, or with none. {_SEEDING}")
     getattr(spare := copy.deepcopy(generator), name)(*args, **kwargs)
     (stream_of(generator) or streams.open_stream(generator)).words.write(None, words_of(spare))
     if isinstance(spare, random.Random):

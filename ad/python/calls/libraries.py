@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -11,7 +12,7 @@ import numpy as np
 
 from flatgrad.ad.core import heap, state
 from flatgrad.ad.core.dispatch import is_of_xarray
-from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.core.errors import LINE, TraceError
 from flatgrad.ad.core.libraries import Author, author, home, is_inlined, is_library
 from flatgrad.ad.python import tables
 from flatgrad.ad.python.calls import arrays, devices, inlining
@@ -66,6 +67,16 @@ def _seen(x: object) -> object:
     return x.specialised() if type(x) is TracedRange else x if is_subclass(x) else current(x)
 
 
+def _with_cause(message: str, why: str, function: object) -> str:
+    """Add why ``function`` has no hooks to an error's message. That goes first if the error is in the function's own
+    file, where it is the likely cause, and last if it is in something that the function has called."""
+    cause, line = f"{why}, so it runs without hooks", LINE.match(message)
+    file = os.path.basename(function.__code__.co_filename) if isinstance(function, FunctionType) else None
+    if not line or not line[0].startswith(f"{file}:") or message[line.end() :][:1] != " ":
+        return f"{message} ({cause})"
+    return f"{line[0]}: {cause}. This line{message[line.end() :]}"
+
+
 def foreign(
     function: Function, original: object = None, why: str | None = None, effects: Effects | None = None
 ) -> Function:
@@ -84,7 +95,7 @@ def foreign(
             # NumPy replaces our error by a ValueError.
             error = raised if isinstance(raised, TraceError) else state.refusal and state.refusal[0]
             if why and error and why not in str(error):
-                error.args = (f"{error} (Note that {why}, so it runs as it is.)",)
+                error.args = (_with_cause(str(error), why, original),)
             raise
 
     return call

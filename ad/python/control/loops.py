@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from flatgrad.ad.core import state
-from flatgrad.ad.core.errors import TraceError, here
+from flatgrad.ad.core.errors import LINE, TraceError, here
 from flatgrad.ad.core.graph import MOST_NODES, Node, Stage
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
@@ -265,5 +265,8 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, EffectBailout):
         return f"has an effect that cannot be compiled: {error}"
     with contextlib.suppress(Exception):
-        return f"could not be recorded: {type(error).__name__} at {line_of(error)}: {error}"
+        if not LINE.match(cause := str(error)):
+            what = ":" if isinstance(error, TraceError) else f" raises {type(error).__name__}:"
+            cause = f"{line_of(error)}{what} {cause}"
+        return f"could not be recorded: {cause}"
     return "could not be recorded"

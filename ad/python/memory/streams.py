@@ -39,8 +39,9 @@ def will_draw(generator: Generator) -> None:
     for trace in [*repeating, *filter(None, [local.solver])]:
         if is_older(generator, trace.level):
             raise FinalError(
-                f"{user_line()} draws from a generator that was made outside a function that {trace.name} runs an "
-                "unknown number of times, and needs to be deterministic; draw beforehand, and pass the numbers in"
+                f"{user_line()} draws from a generator that outlives the call, but {trace.name} needs a deterministic "
+                "function, since it calls it an unknown number of times. Draw beforehand and pass the numbers in, or "
+                "create the generator inside the function with a fixed seed"
             )
 
 

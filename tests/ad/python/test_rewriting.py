@@ -159,6 +159,19 @@ def test_a_file_that_has_changed_is_not_believed(tmp_path):
     compiles(module.f, 1.0, -1.0)
 
 
+def test_a_missing_source_is_named_first_unless_the_error_is_in_a_callee():
+    def unpack(x):
+        return np.unpackbits(x)
+
+    exec("def f(x): return float(x)\ndef g(x): return 2 * unpack(x)", scope := {"unpack": unpack})
+    cause = "has no source, so it runs without hooks"
+    with pytest.raises(fg.TraceError, match=rf"^<string>:1: f {cause}\. This line turns a traced value"):
+        fg.grad(scope["f"])(1.0)
+    assert f"not compiled: f {cause}" in str(fg.jit(fg.grad(scope["f"])).explain(1.0))
+    with pytest.raises(fg.TraceError, match=rf"^test_rewriting.py:\d+.*unpackbits.*\(g {cause}\)$"):
+        fg.grad(scope["g"])(1.0)
+
+
 def test_a_function_with_no_source_runs_as_it_is():
     exec(SOURCE, scope := {})
     assert fg.grad(scope["f"])(-1.0) == 2

@@ -145,6 +145,23 @@ def test_an_unrolled_loop_gets_a_warning_with_its_line(monkeypatch):
         assert fg.jit(fg.as_is(f))(0.0) == 2
 
 
+def test_the_cause_of_unrolling_gives_its_line_once(monkeypatch):
+    monkeypatch.setattr(graph, "UNROLL_WARNING", 50)
+    names = [f"k{i}" for i in range(60)]
+
+    def f(x):
+        for i in range(len(names)):
+            x = x * len(names[i])
+        return x
+
+    with pytest.warns(UserWarning, match=r"because it could not be recorded: test_compiled.py:\d+ takes an item"):
+        assert fg.jit(f)(0.0) == 0
+
+
+def test_the_repr_shows_the_function():
+    assert repr(fg.jit(np.sum)) == f"jit({np.sum!r})"
+
+
 def test_the_signature_shows_through():
     def f(x: np.ndarray, rate: float = 0.1):
         return x

@@ -269,3 +269,20 @@ def test_export_refuses_draws_and_writes(f, match, tmp_path):
     assert not list(tmp_path.iterdir())
     assert (outer["log"], outer["buffer"].tolist(), outer["last"]) == ([], [0, 0], None)
     assert next_draws(outer["g"]) == next_draws(np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("seeded", [np.random.default_rng, lambda n: np.random.default_rng(seed=[3, n]), random.Random])
+def test_a_traced_seed_falls_back_with_a_remedy(seeded):
+    def noisy(x, seed):
+        return x * seeded(seed).random()
+
+    with pytest.warns(fg.FallbackWarning, match="traced.*Seed the generator outside and pass it in"):
+        assert fg.jit(noisy)(2.0, 5) == noisy(2.0, 5)
+    assert fg.jit(noisy, static_argnames="seed", strict=True)(2.0, 5) == noisy(2.0, 5)
+
+
+def test_generators_of_any_seed_share_a_compilation():
+    noisy = fg.jit(lambda x, g: x * g.random(), strict=True)
+    for seed in range(4):
+        assert noisy(2.0, np.random.default_rng(seed)) == 2 * np.random.default_rng(seed).random()
+    assert noisy.compilations == 1
