@@ -31,6 +31,7 @@ from flatgrad.sampling.posterior import Posterior, convergence_warnings, diagnos
 from flatgrad.solving.failures import is_numerical, nan_on_failure
 from flatgrad.training.coordinates import Coordinates, as_parameters, cached_per_function
 from flatgrad.training.fitting import require_trainable
+from flatgrad.training.progress import progress_bar
 from flatgrad.training.stepping import one_number
 
 LogDensity = Callable[..., Scalar]
@@ -101,11 +102,9 @@ def _refuse_start(function: Callable[[Array], Scalar], space: Coordinates) -> No
 def _on_threads(run: Advance, chains: list[ChainState], warmup: int, draws: int, progress: bool) -> list[np.ndarray]:
     """Run the chains, and return the positions and the statistics after the warm-up. Neither depends on how the
     iterations are divided among calls."""
-    from tqdm.auto import tqdm
-
     size, total, stop = len(chains[0].point.position), warmup + draws, threading.Event()
     results = [np.empty((len(chains), draws, width)) for width in (size, len(Statistics._fields))]
-    bar, lock = tqdm(total=total * len(chains), unit="draw", disable=not progress), threading.Lock()
+    bar, lock = progress_bar(total * len(chains), "draw", progress), threading.Lock()
 
     def finish(k: int) -> None:
         chain, done, count = chains[k], 0, 4
@@ -119,7 +118,7 @@ def _on_threads(run: Advance, chains: list[ChainState], warmup: int, draws: int,
             done += count
             count = max(min(int(count * INTERVAL / (time.perf_counter() - began + 1e-6)), CAPACITY), 1)
 
-    # Those debugging modes are thread-local..
+    # Those debugging modes are thread-local.
     threads = 1 if state.is_jit_off or state.nans else min(len(chains), thread_count())
     with bar, concurrent.futures.ThreadPoolExecutor(threads) as pool:
         try:

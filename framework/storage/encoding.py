@@ -82,7 +82,9 @@ class Encoder:
                 )
             return {"type": "function"}
         what = f"an array of {node.dtype}" if type(node) is np.ndarray else f"a {type(node).__name__}"
-        raise TypeError(f"{path or 'the tree'}: cannot save {what}")
+        raise TypeError(
+            f"{path or 'the tree'}: cannot save {what}; a file holds trees of numeric arrays, numbers and strings"
+        )
 
     def _node(self, node: Tree, path: str) -> Entry:
         if isinstance(node, ComponentArray):

@@ -201,6 +201,14 @@ def _require_no_functions(loaded: Tree) -> None:
             raise ValueError(f"{structure.paths()[position]} was a function, which a file cannot hold; pass like=")
 
 
+def _is_run(loaded: Tree) -> bool:
+    return isinstance(loaded, dict) and loaded.keys() >= {"params", "best_params", "opt_state", "stopped"}
+
+
+def _has_a_field_of(run: Collection[str], like: Tree) -> bool:
+    return any(re.split(r"[.\[]", path)[0] in run for path in trees.flatten(named_tree(like))[1].paths())
+
+
 def load(path: PathLike, like: Tree = None, skip: str | Collection[str] = ()) -> Any:
     """Read a file that `save` wrote, or any safetensors file. No code in the file is run.
 
@@ -231,6 +239,11 @@ def load(path: PathLike, like: Tree = None, skip: str | Collection[str] = ()) ->
     with naming(path):
         contents = read(path)
         loaded = contents.decode()
+        if like is not None and _is_run(loaded) and not _has_a_field_of(loaded, like):
+            raise ValueError(
+                "it holds a whole run of fit, and like= matches none of its fields. Take load(path)['best_params'] or "
+                "['params'], and save that to a file of its own to load it with like= or skip="
+            )
         if skip:
             return conform(skipping(loaded, like, skip, contents.description is None), like)
         if like is not None:

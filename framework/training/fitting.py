@@ -26,6 +26,7 @@ from flatgrad.storage import saving
 from flatgrad.storage.conforming import conform
 from flatgrad.training import mpi
 from flatgrad.training.batching import Data
+from flatgrad.training.progress import progress_bar
 from flatgrad.training.running import NonFinite, Run, Trainer, is_finite, shared_settings
 from flatgrad.training.stepping import Loss
 
@@ -210,8 +211,11 @@ def fit(
         >>> run.params, run.history["loss"], run.stopped
         (3.5, array([16.,  4.,  1.]), 'epochs')
     """
-    from tqdm.auto import tqdm
-
+    for name, count in (("epochs", epochs), ("patience", 1 if patience is None else patience)):
+        if not hasattr(count, "__index__"):
+            raise TypeError(f"{name} must be an integer, not {count!r}")
+    if isinstance(resume, str | os.PathLike) and resume != path:
+        raise TypeError(f"resume takes True or a Run; to continue a file, pass path={os.fspath(resume)!r}, resume=True")
     if operator.index(epochs) < 0 or (patience is not None and operator.index(patience) < 1):
         raise ValueError(f"epochs must not be negative and patience must be positive, not {epochs} and {patience}")
     if not hasattr(optimizer, "init") or not hasattr(optimizer, "update"):
@@ -235,8 +239,7 @@ def fit(
         checkpoint = _Saver(path if leads else None, None if isinstance(resume, Run) else run)
         with _keeping_the_run(trainer):
             try:
-                hidden = not (progress and leads)
-                with tqdm(total=epochs, initial=min(run.epoch, epochs), unit="epoch", disable=hidden) as bar:
+                with progress_bar(epochs, "epoch", progress and leads, min(run.epoch, epochs)) as bar:
                     stopped, trouble = _loop(trainer, epochs, patience, callback, checkpoint, bar), None
             except NonFinite as error:
                 stopped, trouble = "non-finite", str(error)

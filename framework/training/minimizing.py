@@ -164,6 +164,7 @@ def _derivatives(space: Coordinates, checked: Callable[[Any], Array], jit: bool,
     def origin(function: Callable[..., object], args: Sequence[Tree], x: Array, smooth: bool) -> str:
         return ad.jit(forms[smooth], 0)._origin_of_non_finite(function, args, space.on_device(x))
 
+    value.__name__ = product.__name__ = "minimize's function"  # as a FallbackWarning names them
     forms: list[Callable[..., object]] = [
         value,
         ad.value_and_grad(value, 2),

@@ -169,6 +169,7 @@ def training_step(
         updates, opt_state = update_with(optimizer, grads, model.opt_state, model.params, extras)
         return Model(ties.share(apply_updates(model.params, updates)), state, opt_state), value, more, own
 
+    step.__name__ = "fit's training step"  # as a FallbackWarning names it
     compiled, suspects = jit(step, strict=strict), frozenset[int]()
 
     def run(model: Model, batch: Tree, weight: float, more: float) -> tuple[Model, Array, float, Metrics]:
@@ -203,4 +204,5 @@ def validation_step(loss: Loss, strict: bool, support: Support) -> Callable[...,
         value, (_, metrics) = _evaluate(loss, params, state, batch, support)
         return {"loss": value, **metrics}
 
+    step.__name__ = "fit's validation step"
     return jit(step, strict=strict)

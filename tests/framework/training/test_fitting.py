@@ -268,3 +268,43 @@ def test_a_full_disk_is_an_error_that_carries_the_run(tmp_path):
     error = caught.value
     assert (error.errno, error.filename, error.run.epoch, error.run.params) == (errno.EFBIG, str(path), 3, 3.5)
     assert os.listdir(tmp_path) == ["run"] and fit(path=path, resume=True, epochs=3).params == 3.5
+
+
+@pytest.mark.parametrize(
+    ("options", "match"),
+    [
+        ({"epochs": 1e2}, "epochs must be an integer, not 100.0"),
+        ({"epochs": 1, "patience": 0.5}, "patience must be an integer"),
+        ({"epochs": 1, "resume": "old", "path": "new"}, "pass path='old', resume=True"),
+    ],
+)
+def test_an_option_of_the_wrong_type_is_named(options, match):
+    with pytest.raises(TypeError, match=match):
+        fg.fit(square, np.ones(2), optim.sgd(0.1), 0.0, progress=False, **options)
+
+
+def test_a_hidden_bar_does_not_import_the_notebook_widgets(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tqdm.auto", None)
+    assert fg.fit(square, np.ones(2), optim.sgd(0.1), 0.0, epochs=1, progress=False).epoch == 1
+
+
+def test_a_fallback_names_the_solver():
+    def loss(p, *rest):
+        with open(os.devnull, "w"):
+            return np.sum(p**2)
+
+    with pytest.warns(fg.FallbackWarning, match="^fit's training step runs uncompiled"):
+        fg.fit(loss, np.ones(2), optim.sgd(0.1), epochs=1, progress=False)
+    with pytest.warns(fg.FallbackWarning, match="^minimize's function runs uncompiled"):
+        fg.minimize(loss, np.ones(2))
+
+
+def test_loading_a_run_as_parameters_points_to_its_field(tmp_path):
+    params, path = {"body": np.ones(2), "head": np.ones(2)}, tmp_path / "run.safetensors"
+    run = fg.fit(lambda p, *_: p["body"] @ p["head"], params, optim.sgd(0.1), epochs=2, path=path, progress=False)
+    for skip in ((), "head"):
+        with pytest.raises(ValueError, match=r"holds a whole run of fit.*best_params"):
+            fg.load(path, like=params, skip=skip)
+    assert_same(fg.load(path)["best_params"], run.best_params)
+    with pytest.raises(ValueError, match=r"params.body: expected"):
+        fg.load(path, like=fg.load(path) | {"params": params | {"body": np.ones(3)}})
