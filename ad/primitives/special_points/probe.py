@@ -25,11 +25,15 @@ from flatgrad.ad.core.history import Step
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Flags, JvpResult, Params, Value, Values
 from flatgrad.ad.primitives import elementwise as e
+from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.effects import HostCall
 from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.special_points.nesting import COUNT, active_inputs, is_transparent
 
 _ROUNDING = 256  # a tangent below this many ulps of its value counts as 0
+# A loop that ends on a test is likely to iterate until a residual vanishes. Its tangent converges a few bits behind it,
+# so in float64 such a loop allows this many times more: about 7e-9 in all.
+_CONVERGING = 2.0**17
 _ABSORBING = {"exp", "exp2", "logaddexp", "logaddexp2", "reciprocal", "arctan", "divide", "power", "strong_multiply"}
 _FLAT_AT_ZERO = {"square", "absolute", "length_from_square", "cos", "cosh", "power", "hypot"}
 
@@ -143,8 +147,18 @@ def _from_zero(x: Value, dtype: np.dtype) -> Value:
     return e.converted(motion(x, x.dtype.type(0)), dtype)
 
 
-def _probed(apply: Callable[..., Any], primitive: Primitive, args: Values, active: Flags, params: Params) -> Values:
-    """Apply a primitive, with its tangent rule modified for the probe."""
+def _probed(
+    apply: Callable[..., Any],
+    primitive: Primitive,
+    args: Values,
+    active: Flags,
+    params: Params,
+    converges: bool = False,
+) -> Values:
+    """Apply a primitive, with its tangent rule modified for the probe.
+
+    ``converges`` says whether the innermost loop around it ends on a test.
+    """
     if primitive is tie:
         return [apply(motion, *args)]
     if not any(active) or not primitive.differentiable:
@@ -152,7 +166,9 @@ def _probed(apply: Callable[..., Any], primitive: Primitive, args: Values, activ
         return out if primitive.multiple else [out]
     if is_transparent(primitive, params):
         flags = active_inputs(primitive, active, params)
-        return apply(primitive, *args, **{**params, "graphs": tuple(_probing(g, flags) for g in params["graphs"])})
+        converges = type(params["graphs"][0].outputs[0]) is Var if primitive is loop else converges
+        graphs = tuple(_probing(graph, flags, converges) for graph in params["graphs"])
+        return apply(primitive, *args, **{**params, "graphs": graphs})
     if is_opaque(primitive, params):  # all its results move if an operand does
         fixed = [e.stop_gradient(x) if _is_float(x) else x for x in args]
         outs = _probed(apply, primitive, fixed, [], params)
@@ -173,7 +189,7 @@ def _probed(apply: Callable[..., Any], primitive: Primitive, args: Values, activ
         out = with_tangent(out, matmul(moved[0], e.converted(is_zero[1], out.dtype)))
         out = with_tangent(out, matmul(e.converted(is_zero[0], out.dtype), moved[1]))
     elif primitive in (e.add, e.subtract) and all(active):
-        out = cancelled(out, args[0])
+        out = cancelled(out, args[0] * _CONVERGING if converges and out.dtype.char in "dD" else args[0])
     elif primitive is e.strong_multiply and all(active):  # its zero must not stop an infinite tangent
         out = functools.reduce(with_tangent, (e.converted(motion(x, x), out.dtype) for x in args), out)
     if primitive.name in _ABSORBING:
@@ -186,7 +202,7 @@ def _is_float(x: Value) -> bool:
     return isinstance(x.dtype, np.dtype) and is_inexact(x.dtype)
 
 
-def _probing(graph: Graph, flags: Flags) -> Graph:
+def _probing(graph: Graph, flags: Flags, converges: bool) -> Graph:
     """The graph with the probe's tangent rules.
 
     Every node is recorded again, so that none is folded into a constant array.
@@ -201,7 +217,8 @@ def _probing(graph: Graph, flags: Flags) -> Graph:
         for node in graph.nodes:
             args = [values[a] if type(a) is Var else a for a in node.inputs]
             marks = [type(a) is Var and a in active for a in node.inputs]
-            values.update(zip(node.outputs, _probed(apply, node.primitive, args, marks, node.params), strict=True))
+            outs = _probed(apply, node.primitive, args, marks, node.params, converges)
+            values.update(zip(node.outputs, outs, strict=True))
             if any(marks) and node.primitive.differentiable:
                 active.update(out for out in node.outputs if is_inexact(out.dtype))
         return [values[a] if type(a) is Var else a for a in graph.outputs]
