@@ -77,7 +77,7 @@ def _run(policy: Policy, graph: Graph, p: LoopOperands[Value]) -> list[Value]:
 
 def _is_quicker_again(forward: Graph, saved: int, carry: int, most: int) -> bool:
     is_straight = not any(node.graphs for node in forward.nodes) and type(forward.outputs[0]) is not Var
-    is_less = 4 * carry <= saved and most * carry <= BUDGET and cost.widest(forward) >= _VECTOR
+    is_less = 2 * carry <= saved and most * carry <= BUDGET and cost.widest(forward) >= _VECTOR
     return is_straight and is_less and cost.work(forward.nodes) <= _PER_BYTE * (saved - carry)
 
 

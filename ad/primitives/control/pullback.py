@@ -6,10 +6,34 @@ from flatgrad.ad.core import or_zeros, state, type_of
 from flatgrad.ad.core.graph import Graph, Node, Repeated, Stage, Staged, Var, select, spread, stage, variables
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, Value, Values
+from flatgrad.ad.primitives.control import min_cut
 from flatgrad.ad.primitives.elementwise import is_by_products, power
 from flatgrad.ad.primitives.indexing import gather, slice_
 
 _DEEPEST = 48  # the longest chain of cheap operations that is recomputed. A random number's is longer
+_ONE_INSTRUCTION = {
+    "add",
+    "subtract",
+    "multiply",
+    "negative",
+    "square",
+    "absolute",
+    "maximum",
+    "minimum",
+    "where",
+    "cast",
+}
+_ONE_INSTRUCTION |= {
+    "less",
+    "less_equal",
+    "greater",
+    "greater_equal",
+    "equal",
+    "not_equal",
+    "bitwise_and",
+    "bitwise_or",
+}
+_ONE_INSTRUCTION |= {"invert", "accumulate", "strong_multiply", "shared_extremum", "stop_gradient", "untied"}
 
 
 class Pullback:
@@ -50,9 +74,19 @@ class Pullback:
                 free.update(node.outputs)
                 depths.update(dict.fromkeys(node.outputs, depth))
                 costly.update(() if costly.isdisjoint(inputs) else node.outputs)
+        sources = {
+            node.outputs[0]: [var for var in variables(node.inputs) if var not in free]
+            for node in trace.nodes
+            if len(node.outputs) == 1 and _may_redo(node, free, costly)
+        }
+        again = free | min_cut.recomputed([var for var in variables(reads) if var not in free], sources.get, _bytes)
         needed, redone = dict.fromkeys(variables(reads)), []
         for node in reversed(trace.nodes):
-            if len(node.outputs) == 1 and node.outputs[0] in needed and _worth_redoing(node, free, costly):
+            if (
+                len(node.outputs) == 1
+                and node.outputs[0] in needed
+                and (node.outputs[0] in again or _is_move(node, free, costly))
+            ):
                 del needed[node.outputs[0]]
                 needed.update(dict.fromkeys(variables(node.inputs)))
                 redone.append(node)
@@ -86,7 +120,18 @@ def _is_costly(value: Value) -> bool:
     return 8 * value.size > math.prod(between)
 
 
-def _worth_redoing(node: Node, free: set[Var], costly: set[Var]) -> bool:
-    if node.outputs[0] in free or (node.primitive.view and node.primitive is not slice_):
+def _bytes(var: Var) -> int:
+    return math.prod(var.shape) * var.dtype.itemsize
+
+
+def _may_redo(node: Node, free: set[Var], costly: set[Var]) -> bool:
+    """Whether repeating a node costs next to nothing beside the loading of a residual."""
+    is_quick = node.primitive.name in _ONE_INSTRUCTION or node.primitive is slice_
+    return (is_quick and costly.isdisjoint(variables(node.inputs))) or _is_move(node, free, costly)
+
+
+def _is_move(node: Node, free: set[Var], costly: set[Var]) -> bool:
+    """Whether a node only rearranges its operand, or reads an array that the backward pass has anyway."""
+    if node.primitive.view and node.primitive is not slice_:
         return True
     return node.primitive is gather and all(x in free and x not in costly for x in variables(node.inputs[:1]))
