@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from flatgrad.ad.compiler.kernels.buffers import Planner
 from flatgrad.ad.compiler.kernels.concatenations import around
 from flatgrad.ad.compiler.kernels.program import (
     WORLD,
+    Buffer,
     CallStep,
     Kernel,
     LoopStep,
@@ -35,8 +36,10 @@ from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.primitives.elementwise import TABLE
 
 THREADS_FROM = 400_000  # operations from which a step is worth sharing out
+_LEAST_BESIDE = 2**13  # elements from which a kernel is shared out because its neighbours are
 _SCANNED = 256  # elements from which a check first tests, in SIMD, whether any element fails
 _MASKED_ROW = 128  # elements up to which the ends of a row are masked, and not left to the code for edges
+_PREFETCHED, _AHEAD = 1024, 4096  # bytes of a residual, and how far ahead it is fetched
 _CHUNKS = 32  # per kernel
 _OWN_CODE = 64  # kernels outside loops, up to which each is specialised on its length
 
@@ -66,13 +69,23 @@ def _row_of(chunks: ir.For, ahead: int, rows: int) -> ir.Expr:
     return _of_integers("floor_divide", ir.affine((chunks.counter, rows), offset=ahead * rows), chunks.stop)
 
 
-def _beside_large_kernels(steps: Iterable[Step]) -> Iterator[Step]:
-    """The kernels of a loop that have about the size of one that is worth threads. Their arrays are likely the same,
-    and would pass between the cores in every iteration if one thread ran them."""
-    for loop in (step for step in steps if isinstance(step, LoopStep)):
-        kernels = [step for step in loop.blocks[0].steps if isinstance(step, Kernel)]
-        sizes = {kernel.size for kernel in kernels if kernel.work >= THREADS_FROM}
-        yield from (kernel for kernel in kernels if any(0.8 * size < kernel.size < 1.25 * size for size in sizes))
+def _on_threads(steps: Sequence[Step]) -> set[Step]:
+    """The kernels and maps that are worth threads: those with much work, and the large kernels that exchange an array
+    with one of these. On one thread they would move that array between the cores' caches, which takes longer than
+    their arithmetic."""
+    large = [step for step in steps if isinstance(step, Kernel) and step.size >= _LEAST_BESIDE]
+    users: dict[Buffer, list[Step]] = {}
+    for kernel in large:
+        for buffer in kernel.buffers:
+            users.setdefault(buffer, []).append(kernel)
+    written = {buffer for step in steps for buffer in step.writes if buffer.size >= _LEAST_BESIDE}
+    found: set[Step] = {step for step in steps if isinstance(step, Kernel | MapStep) and step.work >= THREADS_FROM}
+    todo = list(found)
+    while todo:
+        for buffer in written.intersection(todo.pop().buffers):
+            todo += (new := set(users.pop(buffer, ())) - found)
+            found |= new
+    return found
 
 
 class CpuSchedule(Sequencer):
@@ -85,14 +98,13 @@ class CpuSchedule(Sequencer):
         self.masks = vector_bytes if vector_bytes >= 64 else 0
         found = [step for step in outside_maps(program.body.steps) if isinstance(step, ProductStep)]
         self.blas: set[Step] = set()
-        self._shareable: set[Step] = set()
+        self._threaded: set[Step] = set()
         if any(products.wants_blas(step, products.BLAS_FROM) for step in found):
             # Its threads spin while idle, and would starve ours.
             self.blas.update(step for step in found if products.wants_blas(step, products.BLAS_TOO))
         else:
             split_large_steps(program.body)
-            self._shareable.update(outside_maps(program.body.steps))
-        self._beside_large = set(_beside_large_kernels(self._shareable))
+            self._threaded = _on_threads(list(outside_maps(program.body.steps)))
         self._is_large = sum(isinstance(s, Kernel) and s.size > 1 for s in program.body.steps) > _OWN_CODE
         self._outermost = set(program.body.steps)
         plan, arena = Planner().plan(program.body), Pointer(Handle.BYTE)
@@ -105,17 +117,16 @@ class CpuSchedule(Sequencer):
         self.main = Procedure([arena], body, Style.ENTRY, frozenset({arena}), may_fail=True)
 
     def kernel(self, kernel: Kernel) -> list[Statement]:
-        worth = 0 if kernel in self._beside_large else THREADS_FROM
-        share_from = worth if kernel in self._shareable and WORLD not in kernel.writes else math.inf
+        is_threaded = kernel in self._threaded and WORLD not in kernel.writes
         if kernel.ops[-1].kind == "check" and kernel.size >= _SCANNED:
             return self._if_any_fails(kernel)
         if not kernel.has_boxes:
-            return self._plain(_interleaved(kernel), share_from)
+            return self._plain(_interleaved(kernel), is_threaded)
         inside, elements = stencils.inside_of(kernel), Elements(kernel, self.checks)
         if self.masks and len(kernel.shape) > 1 and kernel.shape[-1] <= _MASKED_ROW:
             inside = (*inside[:-1], range(kernel.shape[-1]))
         edges = Nest(elements, len(elements.shape)).function(Style.KERNEL)
-        body = self._plain(stencils.restricted(kernel, inside), share_from)
+        body = self._plain(stencils.restricted(kernel, inside), is_threaded)
         shared = next((loop for loop in body if isinstance(loop, ir.For) and loop.kind is LoopKind.THREADS), None)
         calls: list[Statement] = []
         for box in around(inside, kernel.shape):
@@ -136,9 +147,9 @@ class CpuSchedule(Sequencer):
         )
         return [allocation, *super().kernel(scan), ir.If(fails, super().kernel(kernel))]
 
-    def _plain(self, kernel: Kernel, share_from: float) -> list[Statement]:
+    def _plain(self, kernel: Kernel, is_threaded: bool) -> list[Statement]:
         whole = super().kernel(kernel)
-        if kernel.size < 64 or kernel.work < share_from:
+        if kernel.size < 64 or not is_threaded:
             return (self._is_large and kernel in self._outermost and self._of_any_length(kernel)) or whole
         elements = Elements(kernel, self.checks)
         if elements.ordered or not elements.shape or elements.reduced[0]:
@@ -160,6 +171,14 @@ class CpuSchedule(Sequencer):
         arguments = [*elements.arguments(self.pointer), ZERO, ir.integer(kernel.size)]
         return [ir.Invoke(Nest(elements, 1).function(Style.KERNEL), arguments)]
 
+    def prefetch(self, loop: LoopStep, element: View, tape: Scalar) -> list[Statement]:
+        """A backward pass reads each record of a tape upwards, but the records downwards. The hardware's prefetcher
+        does not follow that, unless they are very short or very long."""
+        size, record = element.buffer.nbytes, sum(x.element.buffer.nbytes for x in loop.xs)
+        if not loop.reverse or not 64 <= size <= _PREFETCHED:
+            return []
+        return [runtime(Builtin.PREFETCH, self.address(element), tape, -max(_AHEAD // record, 1), size)]
+
     def product_kind(self, product: ProductStep) -> str:
         return "blas" if product in self.blas else "product"
 
@@ -169,7 +188,7 @@ class CpuSchedule(Sequencer):
             loop = super().map(step, offset)
         loop.has_vectors = is_in_lanes
         calls_host = any(isinstance(inner, CallStep) and inner.routine is None for inner in walk([step]))
-        if step in self._shareable and not calls_host and step.work >= THREADS_FROM:
+        if step in self._threaded and not calls_host:
             loop.kind = LoopKind.THREADS
         return loop
 

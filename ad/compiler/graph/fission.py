@@ -30,10 +30,10 @@ def _may_not_end(node: Node) -> bool:
     return any(own.primitive is loop and own.params["most"] is None for own in Graph([], [node], []).walk())
 
 
-def _gains(node: Node) -> bool:
+def gains(node: Node) -> bool:
     """Whether vectorising an operation across iterations pays for the temporaries that it needs."""
     if node.graphs:
-        return node.primitive is loop or any(_gains(own) for graph in node.graphs for own in graph.nodes)
+        return node.primitive is loop or any(gains(own) for graph in node.graphs for own in graph.nodes)
     if node.primitive is matmul:
         return min(node.outputs[0].shape[-2:]) == 1 < node.inputs[0].shape[-1] < cost.work([node])
     is_slow = isinstance(node.primitive, Elementwise) and node.primitive.cost > 1 and node.primitive.differentiable
@@ -92,7 +92,7 @@ class Fission:
         dependent = self._descendants(self.opaque, carry)
         if not dependent.isdisjoint(map(id, effects)):
             dependent = self._descendants([*self.opaque, *filter(_may_not_end, self.nodes)], carry)
-        heavy, ends = list(filter(_gains, self.nodes)), [self.graph.outputs[k] for k in self.recurrent]
+        heavy, ends = list(filter(gains, self.nodes)), [self.graph.outputs[k] for k in self.recurrent]
 
         def following(pinned: list[Node]) -> set[int]:
             core = self._ancestors([*self.opaque, *pinned], ends)
@@ -154,24 +154,27 @@ class Fission:
         read = variables([*(atom for node in readers for atom in node.inputs), *results])
         return [var for var in dict.fromkeys(read) if var in made]
 
+    def at_once(self, at_once: AtOnce, numbers: Value) -> list[Value]:
+        """The carry after these iterations of a loop that has no recurrence."""
+        terms = [atom for k, nodes in self.sinks.items() for atom in self._terms(k, nodes)]
+        found = at_once(self._part([], terms, lambda _: True), self.whole.body.captured, [numbers])
+        return self._stored(list(self.whole.start), len(numbers), *found)
+
     def run(self, at_once: AtOnce, inner: Rewriter) -> list[Value]:
         """Run the three parts, and return the final carry. ``inner`` rewrites the recurrence's body."""
         whole, constants, numbers = self.whole, self.whole.body.captured, np.arange(self.whole.count)
         terms = [atom for k, nodes in self.sinks.items() for atom in self._terms(k, nodes)]
         if self.is_complete:
             self._require_memory([])
-            graph = self._part([], terms, lambda _: True)
-            return self._stored(list(whole.start), *at_once(graph, constants, [numbers]))
+            return self.at_once(at_once, numbers)
         kept = [k for k in range(len(whole.carry)) if k not in self.sinks]
         carry, ends = [whole.carry[k] for k in kept], [self.graph.outputs[k] for k in kept]
         stores = {id(node) for nodes in self.sinks.values() for node in nodes}
         staying = [node for node in self.graph.nodes if id(node) not in self.before | self.after | stores]
         late = [node for node in self.nodes if id(node) in self.after]
-        costly = (
-            self._descendants(node for node in self.nodes if id(node) in self.before and _gains(node)) & self.before
-        )
+        costly = self._descendants(node for node in self.nodes if id(node) in self.before and gains(node)) & self.before
         early = self._crossing(costly, [*staying, *late], [*ends, *terms])
-        dependent = self._descendants([*self.opaque, *(node for node in staying if _gains(node))], carry) - self.after
+        dependent = self._descendants([*self.opaque, *(node for node in staying if gains(node))], carry) - self.after
         read = variables([*(atom for node in late for atom in node.inputs), *terms])
         handed = [*self._crossing(dependent, late, terms), *(var for var in carry if var in read)]
         self._require_memory([*early, *handed])
@@ -189,11 +192,11 @@ class Fission:
         results = run_loop(iteration, counter(whole.count), start).carry
         last = self._part([*early, *handed], terms, lambda node: id(node) in self.after)
         final = [dict(zip(kept, results, strict=False)).get(k, x) for k, x in enumerate(whole.start)]
-        return self._stored(final, *at_once(last, constants, [numbers, *stacks, *results[len(kept) :]]))
+        return self._stored(final, whole.count, *at_once(last, constants, [numbers, *stacks, *results[len(kept) :]]))
 
-    def _stored(self, carry: list[Value], terms: Values, batched: Sequence[bool]) -> list[Value]:
+    def _stored(self, carry: list[Value], count: int, terms: Values, batched: Sequence[bool]) -> list[Value]:
         """The carry, after each sink has taken the terms of all iterations."""
-        given, count, outer = list(zip(terms, batched, strict=True)), self.whole.count, state.line
+        given, outer = list(zip(terms, batched, strict=True)), state.line
         for k, nodes in self.sinks.items():
             if not nodes:
                 x, flag = given.pop(0)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flatgrad.ad.compiler import target
-from flatgrad.ad.compiler.graph import divergence, vectorise
+from flatgrad.ad.compiler.graph import divergence, strip_mining, vectorise
 from flatgrad.ad.compiler.graph.collapse import collapsed
 from flatgrad.ad.compiler.graph.dependence import CountedLoop, counted_loop, is_plain
 from flatgrad.ad.compiler.graph.fission import Fission
@@ -167,6 +167,11 @@ class _Distributing(Rewriter):
         self.may_map = may_map
 
     def loop(self, node: Node, args: Values) -> Values:
+        if counted_loop(node) is None and not target.current().is_gpu and strip_mining.may_pay(node):
+            found = _tried(lambda: strip_mining.strip_mined(node, args, _may_fail(node)))
+            if found and _is_regular(next(own for own in found.graph.nodes if own.primitive is loop).graphs[0]):
+                _note(node, "iterations in parallel, a vector at a time")
+                return found()
         if (whole := _counted(node, args)) is None or not whole.affords(1, _SPARE):
             _note(node, f"in turn, as its length is {'too great' if whole else 'not known'}")
             return super().loop(node, args)
@@ -213,7 +218,8 @@ def optimised(f: Callable[[], Values]) -> Values:
     if state.stage is None or any(trace.is_speculative or type(trace) is _Outermost for trace in state.traces):
         return f()
     closure = _Outermost(None).record(f, [])
-    if any(node.primitive is loop and node.params["most"] for node in closure.graph.walk()):
+    loops = (node for node in closure.graph.walk() if node.primitive is loop)
+    if any(node.params["most"] or strip_mining.may_pay(node) for node in loops):
         # No maps under vmap, which makes its own, or in a solver's function, whose branches the solver must see.
         may_map = all(
             trace.runs_once if isinstance(trace, Stage) else type(trace) is not Batch for trace in state.traces

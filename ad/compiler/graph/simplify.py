@@ -155,6 +155,9 @@ class Builder:
             return self.elementwise(primitive, inputs, params)
         if primitive in (shapes.reshape, shapes.broadcast, shapes.transpose):
             return self.rearranged(primitive, inputs[0], params)
+        is_replacement = primitive is update and not params["add"] and inputs[1].shape == inputs[0].shape
+        if (is_replacement or primitive is slice_) and params["region"] == tuple(map(range, inputs[0].shape)):
+            return inputs[-1]
         if primitive is update and params["add"] and (whole := self.put_back(params["region"], *inputs)) is not None:
             return whole
         if self.gpu and primitive.is_better_in_parallel(*map(type_of, inputs)):

@@ -7,20 +7,20 @@ result of a sum, of a product over the rows, or of a scatter-add.
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from flatgrad.ad.compiler.graph import chains
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, values_of
 from flatgrad.ad.compiler.graph.simplify import COMBINERS
-from flatgrad.ad.compiler.graph.tiling_rules import RowTiles, TileAxes, along, tile_axes
-from flatgrad.ad.core import Shape, shapes, state, type_of, zeros
+from flatgrad.ad.compiler.graph.tiling_rules import Length, RowTiles, TileAxes, along, shrunk, tile_axes, tile_params
+from flatgrad.ad.core import shapes, state, type_of, zeros
 from flatgrad.ad.core.graph import Atom, Closure, Graph, Node, Var, variables
 from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
-from flatgrad.ad.core.types import Params, Value, Values
+from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.mapping import run_map
 from flatgrad.ad.primitives.elementwise import Elementwise, accumulate
-from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
+from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.windows import unfold
 
@@ -30,7 +30,6 @@ _FEWEST, _MOST = 4, 256  # tiles
 _UNEVEN = 3  # the factor by which the tile count may miss its ideal, in order to divide the rows evenly
 _THIN = 16  # an operand is thin if it is this many times smaller than the product
 _DEEPEST = 6  # the longest chain of cheap operations that is recomputed
-Length = Callable[[int], int]  # from the length of an axis to that of a tile along it
 
 
 def _bytes(atom: Atom) -> int:
@@ -56,22 +55,9 @@ def _is_cheap(node: Node) -> bool:
     return (node.primitive.cheap and cost.of_operator(node.primitive) <= 2) or node.primitive is shapes.concatenate
 
 
-def _shrunk(shape: Shape, axis: int | None, length: Length) -> Shape:
-    return tuple(length(n) if k == axis else n for k, n in enumerate(shape))
-
-
 def _rows(value: Value, axis: int, rows: range) -> Value:
     region = tuple(rows if k == axis else range(n) for k, n in enumerate(value.shape))
     return value if len(rows) == value.shape[axis] else slice_(value, region=region)
-
-
-def _params(node: Node, cut: TileAxes, length: Length) -> Params:
-    if "shape" in node.params:
-        return {"shape": _shrunk(node.params["shape"], cut.result, length)}
-    if node.primitive in (slice_, update):
-        parts = enumerate(node.params["region"])
-        return {**node.params, "region": tuple(range(length(len(p))) if k == cut.operands[0] else p for k, p in parts)}
-    return node.params
 
 
 class _Rounds:
@@ -237,7 +223,7 @@ class _Rounds:
                 ]
                 if node.primitive is scatter and node.inputs[0] not in partial:
                     operands[0] = zeros(type_of(out))
-                known[out, cut.result] = node.primitive(*operands, **_params(node, cut, length))
+                known[out, cut.result] = node.primitive(*operands, **tile_params(node, cut, length))
             return [known[var, self.cuts[var].result] for var in results]
 
         stacks = [self._stack(values[var], axis) for var, axis in stacked]
@@ -253,7 +239,7 @@ class _Rounds:
         return found
 
     def _stack(self, value: Value, axis: int) -> Value:
-        shape, count = _shrunk(value.shape, axis, self.tiles.each), self.tiles.number
+        shape, count = shrunk(value.shape, axis, self.tiles.each), self.tiles.number
         parted = reshaped(_rows(value, axis, range(count * shape[axis])), (*shape[:axis], count, *shape[axis:]))
         return transposed(parted, [axis, *range(axis), *range(axis + 1, parted.ndim)])
 
@@ -261,7 +247,7 @@ class _Rounds:
         if (axis := self.cuts[var].result) is None:
             primitive = self.graph.makers[var].primitive
             return (primitive if primitive in COMBINERS else reduce_sum)(stack, axes=(0,))
-        shape = _shrunk(stack.shape[1:], axis, lambda n: n * self.tiles.number)
+        shape = shrunk(stack.shape[1:], axis, lambda n: n * self.tiles.number)
         return reshaped(transposed(stack, [*range(1, axis + 1), 0, *range(axis + 1, stack.ndim)]), shape)
 
     def _with_rest(self, most: Value, rest: Value, var: Var) -> Value:

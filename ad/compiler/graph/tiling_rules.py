@@ -1,12 +1,13 @@
 """Tiling rules: how each primitive runs on a tile of its operands' rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from flatgrad.ad.compiler.graph.simplify import COMBINERS
 from flatgrad.ad.core import shapes
 from flatgrad.ad.core.graph import Node
+from flatgrad.ad.core.types import Params, Shape
 from flatgrad.ad.primitives.cost import size
 from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
@@ -18,6 +19,7 @@ _FEWEST_ROWS = 16  # of a tile in a product
 # The same limit for tiles with so many rows that they amortise loading the matrix.
 _CACHED_MATRIX, _MANY_ROWS = 2**18, 192
 _TERMS = 4  # terms per element of a scatter-add from which each tile may have its own partial result
+Length = Callable[[int], int]  # from the length of an axis to that of a tile along it
 
 
 class RowTiles(NamedTuple):
@@ -108,3 +110,17 @@ def _of_picks(node: Node, axis: int) -> TileAxes | None:
     total, terms = node.inputs[:2]
     is_worth = node.params["add"] and total.dtype.kind == "f" and _TERMS * size(total) <= size(terms)
     return TileAxes(operands, None) if is_worth else None
+
+
+def shrunk(shape: Shape, axis: int | None, length: Length) -> Shape:
+    return tuple(length(n) if k == axis else n for k, n in enumerate(shape))
+
+
+def tile_params(node: Node, cut: TileAxes, length: Length) -> Params:
+    """The node's parameters, for one tile."""
+    if "shape" in node.params:
+        return {"shape": shrunk(node.params["shape"], cut.result, length)}
+    if node.primitive in (slice_, update):
+        parts = enumerate(node.params["region"])
+        return {**node.params, "region": tuple(range(length(len(p))) if k == cut.operands[0] else p for k, p in parts)}
+    return node.params

@@ -54,3 +54,5 @@ FG_INLINE long long fg_opaque(long long n) { __asm__("" : "+r"(n)); return n; }
 #define FG_SIMD_FUNCTION __attribute__((simd("notinbranch"), const, nothrow))
 #endif
 #endif
+
+#define FG_PREFETCH(address, size) FG_UNROLL for (int line = 0; line < size; line += 64) __builtin_prefetch(address + line)

@@ -51,6 +51,7 @@ class Builtin(enum.Enum):
     COLLECT = "collect"  # (count, elements, words, blank): from one
     GROW = "grow"  # (tape, record size, least, most)
     RELEASE = "release"  # (mark)
+    PREFETCH = "prefetch"  # (address, tape, records, bytes): the same element, so many records further on
     POLL = "poll"  # (work): look for Ctrl-C now and then
     HOST = "host"  # (number, *addresses): run a primitive in Python
     DEFER = "defer"  # (number, address, size, ...): leave such a call for later

@@ -44,6 +44,7 @@ _BUILTINS = {
     Builtin.COLLECT: "fg_collect<{0}>({1}, {2}, {3});",
     Builtin.GROW: "if ({2} > {0}.capacity) FG_GROW({0}, {1}, {2}, {3});",
     Builtin.RELEASE: "FG_RELEASE({0});",
+    Builtin.PREFETCH: "FG_PREFETCH((char *){0} + {1}.stride * {2}, {3});",
     Builtin.POLL: "FG_POLL({0});",
     Builtin.BARRIER: "FG_BARRIER({0});",
 }

@@ -30,7 +30,7 @@ class Nest:
         if self.in_registers and not elements.ordered and shape[-1] >= 8:
             has_bytes = any(op.view and op.dtype == ir.BOOL for op in elements.ops)  # it takes more to fill a vector
             wide = min(1 << shape[-1].bit_length() - 1, 64) if has_bytes else 16 if shape[-1] < 128 else 32
-            self.lanes = 4 if shape[-1] < 16 else 8 if shape[-1] < 32 else wide
+            self.lanes = 4 if 8 < shape[-1] < 16 else 8 if shape[-1] < 32 else wide
             if not has_bytes and shape[-1] <= _FEW_WORDS and all(op.dtype == ir.INT for op in elements.reduces):
                 self.lanes = min(self.lanes, 8)
         self.vector = self.rank - 1 - (self.rank > 1 and shape[-1] <= TINY)

@@ -23,6 +23,7 @@ from flatgrad.ad.compiler.kernels.program import (
 from flatgrad.ad.compiler.schedule.elements import Elements, constant
 from flatgrad.ad.compiler.schedule.nests import Nest
 from flatgrad.ad.core.graph import Node
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.elementwise import TABLE, where
 
 _INLINED = 32  # elements up to which a kernel is inlined, so that its operands can stay in registers
@@ -131,7 +132,8 @@ class Sequencer:
     def kernel(self, kernel: Kernel) -> list[Statement]:
         elements = Elements(kernel, self.checks)
         has_choices = kernel.size >= 16 and any(op.dtype == ir.BOOL for op in kernel.ops)
-        most = _INLINED_IN_LANES if self.is_in_lanes else 0 if has_choices else _INLINED
+        has_functions = kernel.size >= 8 and any(cost.of_operator(op.operator) >= cost.IN_VECTORS for op in kernel.ops)
+        most = _INLINED_IN_LANES if self.is_in_lanes else 0 if has_choices or has_functions else _INLINED
         is_small = kernel.size <= most and not (kernel.size == 1 and len(kernel.ops) >= _LONG_RUN)
         style = Style.INLINE if self.inlines and is_small else Style.KERNEL
         return [ir.Invoke(Nest(elements, masks=self.masks).function(style), elements.arguments(self.pointer))]
@@ -187,6 +189,7 @@ class Sequencer:
             before.append(ir.Let(tape_view := Scalar(Handle.TAPE_VIEW), self.scalar(whole)))
             place = builtin(Builtin.ELEMENT, Handle.BYTE, tape_view, i, self.address(loop.blank))
             iteration.append(ir.Point(self.new(element.buffer), place))
+            iteration += self.prefetch(loop, element, tape_view)
         made = Scalar(ir.INT) if loop.is_counted else iterations
         after: list[Statement] = [ir.Let(made, ir.Apply(TABLE["maximum"], [limit, ZERO], ir.INT))] * loop.is_counted
         after.append(self.put(loop.iterations, made))
@@ -213,6 +216,9 @@ class Sequencer:
         condition = ir.Apply(TABLE["bitwise_and"], [has_iterations, self.scalar(loop.go)], ir.BOOL)
         iteration.append(ir.Assign(iterations, ir.affine((iterations, 1), offset=1)))
         return [*before, ir.Let(iterations, ZERO), ir.While(condition, iteration), *after]
+
+    def prefetch(self, loop: LoopStep, element: View, tape: Scalar) -> list[Statement]:
+        return []
 
     def counted(self, loop: LoopStep, counter: Scalar, limit: Scalar, iteration: Body) -> Body:
         return [ir.For(counter, ZERO, limit, iteration, most=loop.most)]

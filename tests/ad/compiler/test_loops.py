@@ -466,3 +466,56 @@ def beside_its_tangent(f):
 def test_the_curvature_of_a_search(outer, inner):
     twice = outer(inner(first_above))
     assert fg.jit(twice)(POINTS) == pytest.approx(twice(POINTS), rel=1e-12) != 0
+
+
+OFFSETS = np.cumsum([0, 0, 3, 41, 8, 16, 1, 23, 8])
+
+
+def ragged(x, offsets):
+    total, moved, last = 0.0, np.zeros(len(x)), 0.0
+    for row in range(len(offsets) - 1):
+        rate = total = 0.5 * total + 0.1
+        for j in range(offsets[row], offsets[row + 1]):
+            last = math.exp(-rate * x[j]) if x[j] > 0.3 else math.sqrt(x[j - 1])
+            total += 0.01 * last
+            moved[j] += math.sin(last)
+    return total + last + np.sum(moved**2)
+
+
+def test_a_loop_of_unknown_length_runs_a_vector_at_a_time():
+    jitted = fg.jit(fg.value_and_grad(ragged), strict=True)
+    for offsets in (OFFSETS, OFFSETS[::-1], OFFSETS // 2):
+        value, slope = jitted(X, offsets)
+        np.testing.assert_allclose(value, ragged(X, offsets), rtol=1e-12)
+        np.testing.assert_allclose(slope, fg.grad(ragged)(X, offsets), rtol=1e-9, atol=1e-13)
+    assert "a vector at a time" in str(jitted.explain(X, OFFSETS))
+    with pytest.raises(IndexError, match="index 100 is out of bounds"):
+        jitted(X, 2 * OFFSETS)
+
+
+def kepler(e, anomalies):
+    total = 0.0
+    for mean in anomalies:
+        angle, step = mean + e * math.sin(mean), 1.0
+        while abs(step) > 1e-10:
+            step = (angle - e * math.sin(angle) - mean) / (1 - e * math.cos(angle))
+            angle -= step
+        total += math.cos(angle)
+    return total
+
+
+def test_a_converged_iteration_is_no_special_point():
+    anomalies, jitted = np.linspace(0.1, 6.2, 20_000), fg.jit(fg.grad(kepler))
+    slope = (kepler(0.6 + 1e-5, anomalies) - kepler(0.6 - 1e-5, anomalies)) / 2e-5
+    np.testing.assert_allclose(jitted(0.6, anomalies), slope, rtol=1e-8)
+    assert jitted.compilations == 1
+
+
+def test_an_iteration_that_starts_at_its_solution_is_one():
+    def root(p):
+        x = 1.0
+        while abs(x**3 - p) > 1e-10:
+            x -= (x**3 - p) / (3 * x**2)
+        return x
+
+    np.testing.assert_allclose(fg.jit(fg.grad(root))(1.0), 1 / 3, rtol=1e-5)

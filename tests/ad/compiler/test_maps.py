@@ -152,6 +152,7 @@ def in_lanes_agrees(seed, folder):
 
 def test_some_random_programs_in_lanes(tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "_WIDTH", 2)
+    monkeypatch.setattr(groups, "_NARROWEST", 2)
     assert sum(in_lanes_agrees(seed, tmp_path) for seed in range(8)) >= 2
 
 
@@ -159,4 +160,27 @@ def test_some_random_programs_in_lanes(tmp_path, monkeypatch):
 @pytest.mark.parametrize("part", range(4))
 def test_many_random_programs_in_lanes(part, tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "_WIDTH", 2)
+    monkeypatch.setattr(groups, "_NARROWEST", 2)
     assert np.mean([in_lanes_agrees(seed, tmp_path) for seed in range(100 + part, 100 + PROGRAMS, 4)]) >= 0.2
+
+
+def _summed(ys):
+    return np.sum((ys - 0.3) ** 2 * np.arange(len(ys)))
+
+
+def _normalised(ys):
+    return np.sum(np.sin(ys / np.mean(ys)))
+
+
+@pytest.mark.parametrize(("loss", "count", "size"), [(_summed, 1, 19), (_summed, 1, 75), (_normalised, 2, 40)])
+def test_a_map_is_fused_with_its_adjoint_if_no_element_needs_another(loss, count, size):
+    def batched(xs, w):
+        return loss(fg.vmap(growing, in_axes=(0, None))(xs, w))
+
+    def looped(xs, w):
+        return loss(np.stack([growing(x, w) for x in xs]))
+
+    both = fg.value_and_grad(batched, argnums=(0, 1))
+    assert len(maps(graph_of(both, STARTS[:size], WEIGHTS))) == count
+    found, expected = (f(STARTS[:size], WEIGHTS) for f in (fg.jit(both), fg.value_and_grad(looped, (0, 1))))
+    fg.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-12), found, expected)

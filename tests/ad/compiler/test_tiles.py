@@ -18,7 +18,7 @@ PROGRAMS = int(os.environ.get("FLATGRAD_PROGRAMS", 500))
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(tiles, "_LARGE", 2**12)
-    monkeypatch.setattr(tiles, "_BLOCK", 2**13)
+    monkeypatch.setattr(tiles, "_TILE", 2**13)
 
 
 def normalised(x):

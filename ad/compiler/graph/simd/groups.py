@@ -23,8 +23,10 @@ from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 
 _WIDTH = 32  # booleans in an AVX2 vector
+_NARROWEST = 8  # lanes
 _FEWEST_WIDE = 4  # groups from which the width grows to fill a wider vector with booleans
 _WIDEST = 256  # size of a per-element array that fills the vectors by itself
+_MINOR = 8  # such arrays do not matter if the whole work is this many times theirs
 _TOTALS_APART = 2**18  # elements that the totals of all groups may take before groups share them
 _TOTALS_ON_GPU = 2**27
 _WORK_PER_TOTAL = 512  # operations that justify one more element of such totals
@@ -85,10 +87,16 @@ def _suit_lanes(maps: Sequence[Node], bodies: dict[int, _MapBody]) -> bool:
             return False
         return any(math.prod(atom.shape) > _WIDEST for atom in node.inputs)
 
-    own = [bodies[id(node)] for node in maps]
-    has_wide = any(is_wide(node, body.links) for body in own for node in body.graph.walk())
+    def has_wide_work(body: _MapBody) -> bool:
+        outer = [node for node in body.graph.nodes if is_wide(node, body.links)]
+        inner = (own for node in body.graph.nodes for graph in node.graphs for own in graph.walk())
+        return _MINOR * cost.work(outer) > cost.work(body.graph.nodes) or any(is_wide(own, body.links) for own in inner)
+
+    has_wide = any(has_wide_work(bodies[id(node)]) for node in maps)
     flags = [k >= maps[0].params["constants"] for k in range(len(maps[0].inputs))]
-    return maps[0].params["size"] >= 2 * _WIDTH and not has_wide and divergence.suits_lanes(maps[0].graphs[0], flags)
+    return (
+        maps[0].params["size"] >= 2 * _NARROWEST and not has_wide and divergence.suits_lanes(maps[0].graphs[0], flags)
+    )
 
 
 def _families(graph: Graph, uses: dict[Var, list[tuple[Node | None, int]]]) -> list[tuple[list[Node], bool]]:
@@ -135,9 +143,9 @@ def _run(node: Node, body: _MapBody, width: int, args: Values, budget: int) -> l
     starts = [type_of(graph.outputs[position]) for position in summed]
 
     def group(own: Values, totals: Values) -> list[Value]:
-        interpreter = MaskedInterpreter(own[-1], body.links)
-        mask = TABLE["less"](own[-1], counter(size)) if width and size % width else None
-        outs = interpreter.run(graph, [*args[:count], *own[:-1], *totals], mask)
+        is_real = TABLE["less"](own[-1], counter(size)) if width and size % width else None
+        interpreter = MaskedInterpreter(own[-1], body.links, is_real)
+        outs = interpreter.run(graph, [*args[:count], *own[:-1], *totals], None)
         for k in others:
             if width and not is_tape(outs[k]):
                 outs[k] = interpreter.lanes.widened(outs[k], graph.outputs[k])
@@ -203,13 +211,18 @@ def with_selects(closure: Closure) -> Closure:
     return closure.rewritten(lambda *args: _Selecting().run(closure.graph, args))
 
 
+def _width(size: int, target: Target) -> int:
+    """The lanes of a group. A small batch still makes two groups, for two threads."""
+    widest = max(target.vector_bytes, _WIDTH)
+    return widest if size >= _FEWEST_WIDE * widest else min(-(-size // (2 * _NARROWEST)) * _NARROWEST, _WIDTH)
+
+
 def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
     uses, budget = chains.uses_in(graph), _TOTALS_ON_GPU if target.is_gpu else _TOTALS_APART
     plans: dict[int, tuple[_MapBody, int]] = {}
     for maps, is_closed in _families(graph, uses):
         bodies = {id(node): _with_totals(node, uses) for node in maps}
-        widest = max(target.vector_bytes, _WIDTH)
-        width = widest if maps[0].params["size"] >= _FEWEST_WIDE * widest else _WIDTH
+        width = _width(maps[0].params["size"], target)
         if is_closed and not target.is_gpu and _suit_lanes(maps, bodies) and _can_run(maps, bodies, width):
             plans.update({key: (body, width) for key, body in bodies.items()})
             continue

@@ -41,9 +41,11 @@ def _numbered(error: ErrorMaker, own_axes: int, batch_index: Shape, *values: int
 
 class MaskedInterpreter:
     """``numbers`` holds the batch index of each lane, or a single index to run without lanes. The values in ``totals``
-    have no lanes, since only their sum over the batch is needed."""
+    have no lanes, since only their sum over the batch is needed. Lanes outside ``is_real``
+    repeat the last batch element: they run like it, but add nothing to the totals."""
 
-    def __init__(self, numbers: Value, totals: chains.Links) -> None:
+    def __init__(self, numbers: Value, totals: chains.Links, is_real: Mask) -> None:
+        self.is_real = is_real
         self.numbers, self.totals, self.lanes = numbers, totals, Lanes(numbers.shape[0] if numbers.shape else 0)
         self.kept: chains.Links = {}  # results that must equal their operand in the inactive lanes
 
@@ -78,6 +80,7 @@ class MaskedInterpreter:
 
     def _add(self, graph: Graph, node: Node, args: Values, values: dict[Var, Value], mask: Mask) -> Value:
         position = self.totals[node.outputs[0]]
+        mask = mask if self.is_real is None else _both(mask, self.is_real)
         if node.primitive is shapes.reshape:
             return node.primitive(*args, **node.params)
         if node.primitive is scatter and any(map(has_lanes, args[2:], node.inputs[2:])):
@@ -87,8 +90,8 @@ class MaskedInterpreter:
 
     def _check(self, node: Node, args: Values, mask: Mask) -> list[Value]:
         if is_anonymous(node.params):
-            ok = self.lanes.aligned(args[0], node.inputs[0])
-            return check(ok if mask is None else _OR(ok, _NOT(mask)), **node.params)
+            is_uniform = not has_lanes(args[0], node.inputs[0])  # some lane is active, so it needs no mask
+            return check(args[0] if mask is None or is_uniform else _OR(args[0], _NOT(mask)), **node.params)
         if len(args) > MAX_CHECK_VALUES:
             raise UnsuitedError
         error = functools.partial(_numbered, node.params["error"], node.params["batch_axes"])

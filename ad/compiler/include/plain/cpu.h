@@ -15,3 +15,4 @@
 #define FG_ALIGNED
 typedef _Bool flag;
 #define fg_opaque(n) (n)
+#define FG_PREFETCH(address, size)
