@@ -26,7 +26,7 @@ _WIDTH = 32  # booleans in an AVX2 vector
 _NARROWEST = 8  # lanes
 _FEWEST_WIDE = 4  # groups from which the width grows to fill a wider vector with booleans
 _WIDEST = 256  # size of a per-element array that fills the vectors by itself
-_MINOR = 8  # such arrays do not matter if the whole work is this many times theirs
+_MINOR = 8  # such arrays do not matter if loops and branches have this many times their work
 _TOTALS_APART = 2**18  # elements that the totals of all groups may take before groups share them
 _TOTALS_ON_GPU = 2**27
 _WORK_PER_TOTAL = 512  # operations that justify one more element of such totals
@@ -88,9 +88,10 @@ def _suit_lanes(maps: Sequence[Node], bodies: dict[int, _MapBody]) -> bool:
         return any(math.prod(atom.shape) > _WIDEST for atom in node.inputs)
 
     def has_wide_work(body: _MapBody) -> bool:
-        outer = [node for node in body.graph.nodes if is_wide(node, body.links)]
-        inner = (own for node in body.graph.nodes for graph in node.graphs for own in graph.walk())
-        return _MINOR * cost.work(outer) > cost.work(body.graph.nodes) or any(is_wide(own, body.links) for own in inner)
+        nests = [node for node in body.graph.nodes if node.graphs]
+        outer = cost.work(node for node in body.graph.nodes if is_wide(node, body.links))
+        inner = (own for node in nests for graph in node.graphs for own in graph.walk())
+        return _MINOR * outer > cost.work(nests) or any(is_wide(own, body.links) for own in inner)
 
     has_wide = any(has_wide_work(bodies[id(node)]) for node in maps)
     flags = [k >= maps[0].params["constants"] for k in range(len(maps[0].inputs))]
