@@ -19,15 +19,22 @@ from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.loop import counter
-from flatgrad.ad.primitives.elementwise import add, multiply, negative, subtract, where
+from flatgrad.ad.primitives.elementwise import Elementwise, add, multiply, negative, subtract, where
 from flatgrad.ad.primitives.indexing import gather, scatter, update
 
 SMALL = 16  # elements up to which any array may be privatised
 _WIDEST = 512  # elements of a row that is read at once
 
 
-def _is_same(a: Atom, b: Atom) -> bool:
-    return a is b if Var in (type(a), type(b)) else bool(a == b)
+def _is_same(graph: Graph, a: Atom, b: Atom, depth: int = 4) -> bool:
+    """Whether two indices are known to be equal. A read and a write each count a negative one from the end."""
+    if a is b or Var not in (type(a), type(b)):
+        return a is b or bool(a == b and a.dtype == b.dtype)
+    first, second = _maker(graph, a), _maker(graph, b)
+    if not (depth and first and second and isinstance(first.primitive, Elementwise) and a.dtype.kind in "ib"):
+        return False
+    is_alike = first.primitive is second.primitive and first.params == second.params
+    return is_alike and all(_is_same(graph, *pair, depth - 1) for pair in zip(first.inputs, second.inputs, strict=True))
 
 
 def _maker(graph: Graph, atom: Atom) -> Node | None:
@@ -59,7 +66,7 @@ class WithSums(Rewriter):
             for total, *term in _splits(graph, new):
                 read = _maker(graph, total)
                 is_read = read and read.primitive is gather and read.params["axes"] == node.params["axes"]
-                if read and is_read and all(map(_is_same, read.inputs, [array, *indices])):
+                if read and is_read and all(map(functools.partial(_is_same, graph), read.inputs, [array, *indices])):
                     added = broadcasted(signed(*term), new.shape)
                     return [scatter(args[0], added, *args[2:], axes=node.params["axes"], add=True)]
         if node.primitive is where and not node.outputs[0].shape:

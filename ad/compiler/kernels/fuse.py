@@ -131,8 +131,7 @@ def _loses_vectors(first: Kernel, second: Kernel) -> bool:
     """Whether fusing with a scalar scatter would stop much arithmetic from being vectorised."""
     if not _VECTOR <= first.size <= _IN_CACHE:
         return False
-    scatters = (op for op in first.ops + second.ops if op.kind == "store" and op.picks)
-    if not any(index.varies(slice(-1, None)) for op in scatters for index in op.args[1:]):
+    if not any(op.may_conflict(slice(-1, None)) for op in first.ops + second.ops):
         return False
     return sum(cost.of_operator(op.operator) for op in first.ops + second.ops if op.kind == "apply") > _WITH_SCATTER
 

@@ -139,7 +139,15 @@ class Op:
     def is_ordered(self) -> bool:
         """Whether the elements must run in order: a check reports the first failure, and a scatter's indices may
         conflict."""
-        return self.kind == "check" or (self.kind == "store" and any(index.varies() for index in self.args[1:]))
+        return self.kind == "check" or self.may_conflict()
+
+    def may_conflict(self, axes: slice = slice(None)) -> bool:
+        """Whether this is a scatter in which elements that differ along these axes may go to the same place. They
+        certainly do if the index is the same for all of them."""
+        if self.kind != "store" or not self.picks:
+            return False
+        pairs = zip(self.view.shape[axes], self.view.strides[axes], strict=True)
+        return any(n > 1 and not stride for n, stride in pairs) or any(index.varies(axes) for index in self.args[1:])
 
     @property
     def is_contested(self) -> bool:

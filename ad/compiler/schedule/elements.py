@@ -84,8 +84,7 @@ class Elements:
     def has_free_rows(self) -> bool:
         """Whether the order matters only among the outer axes, as it does in a scatter of whole rows."""
         inner = slice(self.axes[-1], self.axes[-1] + 1) if self.axes else slice(0)
-        ordered = [op for op in self.ops if op.is_ordered]
-        return not self.may_fail and not any(index.varies(inner) for op in ordered for index in op.args[1:])
+        return not self.may_fail and not any(op.may_conflict(inner) for op in self.ops)
 
     @property
     def parameters(self) -> list[Pointer | Scalar]:

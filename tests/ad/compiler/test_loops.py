@@ -474,7 +474,8 @@ OFFSETS = np.cumsum([0, 0, 3, 41, 8, 16, 1, 23, 8])
 def ragged(x, offsets):
     total, moved, last = 0.0, np.zeros(len(x)), 0.0
     for row in range(len(offsets) - 1):
-        rate = total = 0.5 * total + 0.1
+        rate = 0.5 * total + 0.1
+        total = 0.9 * rate
         for j in range(offsets[row], offsets[row + 1]):
             last = math.exp(-rate * x[j]) if x[j] > 0.3 else math.sqrt(x[j - 1])
             total += 0.01 * last
@@ -519,3 +520,19 @@ def test_an_iteration_that_starts_at_its_solution_is_one():
         return x
 
     np.testing.assert_allclose(fg.jit(fg.grad(root))(1.0), 1 / 3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("n", [64, 300_000])
+def test_all_iterations_scatter_to_one_place(n):
+    def f(x, k):
+        total, last, grid = np.zeros(5), np.zeros(5), np.zeros((3, 5))
+        for i in range(len(x)):
+            total[k] += math.sin(x[i])
+            last[k] = math.cos(x[i])
+        np.add.at(grid, (np.arange(3)[:, None], np.broadcast_to(k, (3, len(x)))), np.sin(x))
+        return total, last, grid
+
+    x, place = np.random.default_rng(1).uniform(0, 1, n), np.arange(5) == 3
+    total, last, grid = fg.jit(f, strict=True)(x, np.array(3))
+    np.testing.assert_allclose([total, *grid], [place * np.sin(x).sum()] * 4, rtol=1e-10)
+    np.testing.assert_allclose(last, place * np.cos(x[-1]), rtol=1e-14)
