@@ -110,13 +110,13 @@ def is_of_xarray(other: object) -> bool:
     return _is_from("xarray", type(other))  # type: ignore[arg-type]
 
 
-class _Method(Protocol):
+class _ArrayMethod(Protocol):
     """A method that gives a tracer on a tracer, and a handle on a handle."""
 
     def __get__(self, instance: Traced, owner: type | None = None, /) -> Callable[..., Traced]: ...
 
 
-def _operator(name: str, reflected: bool = False) -> _Method:
+def _operator(name: str, reflected: bool = False) -> _ArrayMethod:
     def method(self: "ArrayMethods", other: object) -> object:
         if (result := self._on_floats(name, (other, self) if reflected else (self, other))) is not None:
             return result
@@ -129,15 +129,17 @@ def _operator(name: str, reflected: bool = False) -> _Method:
             return REGISTRY["sparse operator"].function(name, *((other, self) if reflected else (self, other)))
         return self._apply(REGISTRY["operator"], (name, other, self) if reflected else (name, self, other), {})
 
-    return cast(_Method, method)
+    return cast(_ArrayMethod, method)
 
 
-def _unary(name: str) -> _Method:
-    return cast(_Method, lambda self: self._apply(REGISTRY["operator"], (name, self), {}))
+def _unary(name: str) -> _ArrayMethod:
+    return cast(_ArrayMethod, lambda self: self._apply(REGISTRY["operator"], (name, self), {}))
 
 
-def _method(function: Callable[..., object]) -> _Method:
-    return cast(_Method, lambda self, *args, **kwargs: self.__array_function__(function, (), (self, *args), kwargs))
+def _method(function: Callable[..., object]) -> _ArrayMethod:
+    return cast(
+        _ArrayMethod, lambda self, *args, **kwargs: self.__array_function__(function, (), (self, *args), kwargs)
+    )
 
 
 def _one_or_many(args: tuple[object, ...]) -> object:

@@ -87,7 +87,9 @@ class SourceLine(NamedTuple):
     backward: bool = False
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.number}"
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        cell = shell and shell.compile.format_code_name(self.file)  # such as ("Cell", "In[2]")
+        return f"{cell[1] if cell else os.path.basename(self.file)}:{self.number}"
 
 
 def user_frame() -> FrameType:

@@ -325,10 +325,8 @@ class Stage(Trace):
         self.nodes.append(Node(primitive, [self.atom(a) for a in args], params, outputs))
         if len(self.nodes) == UNROLL_WARNING and self.records_user_code:
             cause = state.unrolling or "A loop is unrolled where flatgrad cannot see its source"
-            warnings.warn(
-                f"{user_line()} has recorded {UNROLL_WARNING} operations, which will be slow to compile. {cause}",
-                stacklevel=1,
-            )
+            message = f"{user_line()} has recorded {UNROLL_WARNING} operations, which will be slow to compile. {cause}"
+            warnings.warn_explicit(message, UserWarning, *here()[:2])
         results = [Staged(self, var) for var in outputs]
         if self.records_user_code and state.line is None:
             next((own for own in state.traces if own.observes), self).observe(primitive, args, results)

@@ -66,11 +66,6 @@ def is_numbas(cls: type) -> bool:
     return is_within(cls.__module__, "numba")
 
 
-def is_statistical(cls: type) -> bool:
-    """Whether a class is of ``scipy.stats``, whose distributions hold the global generator."""
-    return is_within(cls.__module__, "scipy.stats")
-
-
 def shows_its_fields(cls: type) -> bool:
     """Whether a class in C is known to show the collector every object that it holds, as Cython's do in pandas."""
     return is_within(cls.__module__, "pandas")

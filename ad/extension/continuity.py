@@ -18,7 +18,7 @@ _EXTREMA = {"maximum", "minimum", "max", "min"}
 _FEW_VECTORS = 8
 
 
-class Neighbourhood:
+class DefUse:
     """Def-use queries on a graph that has no dead code."""
 
     def __init__(self, graph: Graph) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from flatgrad.ad.core import Tracer, concrete, is_concrete, is_inexact, type_of
 from flatgrad.ad.core.graph import Atom, Closure, Graph, HigherOrder, Node, Var, flows, prune, stage, without_effects
 from flatgrad.ad.core.types import Flags, Shape, Value
-from flatgrad.ad.extension.continuity import Neighbourhood
+from flatgrad.ad.extension.continuity import DefUse
 from flatgrad.ad.extension.kinds import SwitchKind, digest, kind_of
 from flatgrad.ad.extension.rules import ruled
 from flatgrad.ad.primitives.control.branch import branch
@@ -132,7 +132,7 @@ class _JumpSearch:
 
     def __init__(self, graph: Graph, masks: Sequence[int], used: Flags, place: _Nesting) -> None:
         needed = prune(without_effects(graph), used)[0]
-        self.graph, self.place, self.around = graph, place, Neighbourhood(needed)
+        self.graph, self.place, self.around = graph, place, DefUse(needed)
         self.live, self.masks = needed.makers, dict(zip(graph.inputs, masks, strict=True))
         self.given: dict[Var, Callable[[], Value | None]] = {}
         self.known = functools.cache(self._known)

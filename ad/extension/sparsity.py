@@ -12,7 +12,7 @@ from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy.boundary import to_public, to_value
 from flatgrad.ad.primitives.frontal import frontal_factors, frontal_solve
 from flatgrad.ad.primitives.fronts import frontal_plan
-from flatgrad.ad.transforms.sparsity.colouring import SparseJacobian
+from flatgrad.ad.transforms.sparsity.colouring import ColouredJacobian
 from flatgrad.ad.transforms.sparsity.reach import TooDenseError
 
 
@@ -29,7 +29,7 @@ def sparse_jacobian(f: Callable[[Array], Array], x: Array, limit: float) -> Entr
     value = to_value(x)
     try:
         closure = stage(lambda y: [to_value(f(to_public(y)))], [type_of(value)], "ode.solve")
-        jacobian = SparseJacobian(closure, limit=limit)
+        jacobian = ColouredJacobian(closure, limit=limit)
     except TooDenseError:
         return None
     except TraceError:

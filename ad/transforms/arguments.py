@@ -16,7 +16,7 @@ from flatgrad.ad.labelled import has_labels
 from flatgrad.ad.numpy.boundary import Flat, as_data, is_numeric, order_of
 from flatgrad.ad.numpy.values import require_ordinary
 from flatgrad.ad.python import as_written, is_staged
-from flatgrad.ad.python.guards.sources import is_followed, is_number
+from flatgrad.ad.python.guards.provenance import is_followed, is_number
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.views import is_subclass
 from flatgrad.ad.scipy.sparse.dynamic import outline

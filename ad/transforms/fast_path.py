@@ -11,8 +11,8 @@ import numpy as np
 
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.tree import Structure, kind_of, known_kind
+from flatgrad.ad.python.guards.provenance import same
 from flatgrad.ad.python.guards.script import Script, as_tuple
-from flatgrad.ad.python.guards.sources import same
 from flatgrad.ad.scipy.sparse.dynamic import Binding
 from flatgrad.ad.transforms import subclasses
 from flatgrad.ad.transforms.arguments import JitArguments

@@ -25,7 +25,7 @@ from flatgrad.ad.scipy.sparse.array import build
 from flatgrad.ad.scipy.sparse.pattern import pattern_of
 from flatgrad.ad.transforms.custom import ForwardModeError
 from flatgrad.ad.transforms.derivatives import Argnums, Differentiated, positions, restrict
-from flatgrad.ad.transforms.sparsity.colouring import SparseJacobian
+from flatgrad.ad.transforms.sparsity.colouring import ColouredJacobian
 from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
@@ -223,7 +223,7 @@ def _sparse(function: Differentiated, mode: str, several: bool) -> Tree:
 
     recorded = stage(on_vectors, [type_of(point)], "jacobian")
     values = recorded(point)[1:] if function.has_aux or recorded.graph.has_effect else []
-    whole, rows = SparseJacobian(recorded, mode)(point), []
+    whole, rows = ColouredJacobian(recorded, mode)(point), []
     for span in _spans([y for y in function.outputs.values if is_inexact(y.dtype)]):
         blocks = [_block(whole, span, columns, x) for columns, x in zip(_spans(inputs), inputs, strict=True)]
         row = without_row_names(function.inputs.structure).unflatten(spread(blocks, function.inputs.traced))

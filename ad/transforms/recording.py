@@ -13,9 +13,9 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.entry import AsIs
 from flatgrad.ad.python.guards.containers import members
 from flatgrad.ad.python.guards.history import Inputs, Retrace, TraceHistory
+from flatgrad.ad.python.guards.provenance import Mode, Provenance, as_passed
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.guards.script import as_tuple
-from flatgrad.ad.python.guards.sources import Mode, Provenance, as_passed
 from flatgrad.ad.python.guards.writes import Writes
 from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.session import local

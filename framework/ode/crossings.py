@@ -60,7 +60,7 @@ class Crossing(NamedTuple):
     u: Array
 
 
-class Bracket(NamedTuple):
+class EventBracket(NamedTuple):
     """Two times, and the readings ``before`` and ``after`` at them. If any has ``fired``, the times enclose the first
     change."""
 
@@ -81,40 +81,40 @@ def blind_fraction(dtype: np.dtype) -> float:
     return float(np.finfo(dtype).eps) ** 0.5
 
 
-def locate(read: Read, changed: Changed, start: Array, step: TimeStep, end: Array, accepted: Array) -> Bracket:
+def locate(read: Read, changed: Changed, start: Array, step: TimeStep, end: Array, accepted: Array) -> EventBracket:
     """Bracket the first change of the readings from ``start`` in an accepted step, by sampling and then bisection, to
     the rounding error of the time."""
     fractions = asarray(np.array([0, blind_fraction(step.u.dtype), *np.linspace(0, 1, _SAMPLES + 1)[1:]]))
 
-    def sample(old: Bracket) -> Bracket:
+    def sample(old: EventBracket) -> EventBracket:
         t = np.where(
             old.iterations == len(fractions) - 1, end, np.minimum(step.t + fractions[old.iterations] * step.h, end)
         )
         new = read(t)
-        return Bracket(old.right, t, old.after, new, changed(old.after, new), old.iterations + 1)
+        return EventBracket(old.right, t, old.after, new, changed(old.after, new), old.iterations + 1)
 
-    def middle(b: Bracket) -> Array:
+    def middle(b: EventBracket) -> Array:
         return b.left + (b.right - b.left) / 2
 
-    def halve(b: Bracket) -> Bracket:
+    def halve(b: EventBracket) -> EventBracket:
         t = middle(b)
         new = read(t)
         fired = changed(b.before, new)
         past = fired.any()
         left, right = np.where(past, b.left, t), np.where(past, t, b.right)
-        return Bracket(
+        return EventBracket(
             left, right, b.before, np.where(past, new, b.after), np.where(past, fired, b.fired), b.iterations + 1
         )
 
-    def wide(b: Bracket) -> Array:
+    def wide(b: EventBracket) -> Array:
         return b.fired.any() & (b.iterations < _BISECTIONS) & (b.left < middle(b)) & (middle(b) < b.right)
 
-    first = Bracket(step.t, step.t, start, start, np.zeros(len(start), bool))
+    first = EventBracket(step.t, step.t, start, start, np.zeros(len(start), bool))
     found = while_loop(lambda b: accepted & ~b.fired.any() & (b.iterations < len(fractions)), sample, first)
     return while_loop(wide, halve, found._replace(iterations=ZERO))
 
 
-def cut_at(step: TimeStep, found: Bracket, end: Array, u_end: Array) -> tuple[Array, Array]:
+def cut_at(step: TimeStep, found: EventBracket, end: Array, u_end: Array) -> tuple[Array, Array]:
     """The time and state at which the step ends: just past the root, if anything has fired. That time is a constant
     until ``approach`` gives it a derivative."""
     crossed = found.fired.any()

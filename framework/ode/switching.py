@@ -14,7 +14,7 @@ import numpy as np
 from flatgrad.ad import asarray, cond, fori_loop, stop_gradient, while_loop
 from flatgrad.ad.extension import UNREACHED, Array, Reading, Switches
 from flatgrad.ode.control import Controller, smallest_step
-from flatgrad.ode.crossings import Bracket, Read, cut_at, locate
+from flatgrad.ode.crossings import EventBracket, Read, cut_at, locate
 from flatgrad.ode.dense import FALSE, TimeStep, some
 from flatgrad.ode.jump_detection import JumpDetector
 from flatgrad.ode.schedule import TimeWindow
@@ -234,7 +234,7 @@ class Locks:
         return np.where(requested == seen, values, requested)
 
 
-def _off_the_surface(residual: Read, found: Bracket, start: Array, end: Array) -> Array:
+def _off_the_surface(residual: Read, found: EventBracket, start: Array, end: Array) -> Array:
     """The ends of the bracket, each moved outwards within the step until the residual is off its root. Bisection tends
     to hit the root exactly, where neither ``u < 1`` nor ``u > 1`` holds, and ``u == 1`` may select a third branch of
     f."""

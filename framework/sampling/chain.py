@@ -8,7 +8,7 @@ from flatgrad.ad.core.libraries import trace_as_users_code
 from flatgrad.ad.core.types import Array, Key
 from flatgrad.ad.numpy import random
 from flatgrad.sampling.metric import Metric, estimated, unit_metric
-from flatgrad.sampling.nuts import Density, Point, Statistics, transition
+from flatgrad.sampling.nuts import Density, PhasePoint, Statistics, transition
 
 trace_as_users_code(__name__)
 
@@ -38,7 +38,7 @@ class StepSize(NamedTuple):
 class ChainState(NamedTuple):
     key: Key
     iteration: int  # negative until the chain has a starting point
-    point: Point
+    point: PhasePoint
     step: StepSize
     metric: Metric
     window: Array  # the positions and gradients since the metric last changed
@@ -51,7 +51,7 @@ def _restarted(centre: float) -> StepSize:
 def new_chain(key: Key, start: Array) -> ChainState:
     """A chain that has not started. Its fields have the types that ``advance`` returns, so that it is traced only
     once."""
-    point, step = Point(start, np.float64(UNKNOWN), np.zeros(len(start))), np.float64(np.log(len(start)) / -4)
+    point, step = PhasePoint(start, np.float64(UNKNOWN), np.zeros(len(start))), np.float64(np.log(len(start)) / -4)
     window = np.zeros((2, WINDOW, len(start)))
     return ChainState(key, -START_ATTEMPTS, point, _restarted(step), unit_metric(len(start)), window)
 
@@ -97,7 +97,7 @@ def advance(
         if iteration < 0:
             reach = 0.0 if iteration == -START_ATTEMPTS else 0.5 ** (iteration + START_ATTEMPTS - 1)
             trial = point.position + reach * (2 * random.uniform(random.fold_in(key, -START_ATTEMPTS - 1), (size,)) - 1)
-            start, length, depth = Point(trial, np.float64(UNKNOWN), np.zeros(size)), 0.0, 1
+            start, length, depth = PhasePoint(trial, np.float64(UNKNOWN), np.zeros(size)), 0.0, 1
         new, found = transition(density, metric, start, own, length, depth, momenta)
 
         if iteration == -START_ATTEMPTS:

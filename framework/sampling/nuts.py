@@ -20,7 +20,7 @@ Density = Callable[[Array], tuple[float, Array]]  # gives the log density and it
 DIVERGENCE = 1000.0  # the energy error at which a trajectory counts as divergent
 
 
-class Point(NamedTuple):
+class PhasePoint(NamedTuple):
     position: Array
     log_density: float
     gradient: Array
@@ -44,8 +44,8 @@ def _is_u_turn(first: Array, last: Array, total: Array) -> bool:
 
 
 def transition(
-    density: Density, metric: Metric, start: Point, key: Key, step: float, max_depth: int, momenta: Array
-) -> tuple[Point, Statistics]:
+    density: Density, metric: Metric, start: PhasePoint, key: Key, step: float, max_depth: int, momenta: Array
+) -> tuple[PhasePoint, Statistics]:
     """One NUTS transition. ``momenta`` is scratch space of shape ``(max_depth + 1, 3, size)``.
 
     The tree is built without recursion, by counting its points in binary. For each 1 bit of the count, ``momenta``
@@ -85,7 +85,7 @@ def transition(
             acceptance += np.exp(np.minimum(start_energy - energy, 0.0))
             new_weight = np.logaddexp(new_weight, start_energy - energy)
             if random.uniform(random.fold_in(key, steps)) < np.exp(start_energy - energy - new_weight):
-                candidate, candidate_energy = Point(position, log_density, gradient), energy
+                candidate, candidate_energy = PhasePoint(position, log_density, gradient), energy
 
             first, total, level = momentum.copy(), momentum.copy(), 0
             while steps >> level & 1 and not turned:

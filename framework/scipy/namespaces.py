@@ -5,7 +5,7 @@ import importlib
 import numpy as np
 from scipy._lib import _array_api
 
-from flatgrad.ad.python.calls.questions import question
+from flatgrad.ad.python.calls.introspection import question
 from flatgrad.ad.python.calls.table import replaces
 
 _COMPAT = importlib.import_module(_array_api.is_numpy.__module__)

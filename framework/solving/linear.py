@@ -18,7 +18,7 @@ from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.indexing import gather, scatter
 from flatgrad.ad.primitives.solves import lu, lu_solve, triangular_solve
 from flatgrad.ad.scipy.sparse import solvers
-from flatgrad.ad.transforms.sparsity.colouring import SparseJacobian
+from flatgrad.ad.transforms.sparsity.colouring import ColouredJacobian
 from flatgrad.ad.transforms.sparsity.reach import TooDenseError
 from flatgrad.solving.vectors import count, iterate, length
 
@@ -54,7 +54,7 @@ def dense(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
 
 
 def sparse(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
-    pattern, data = SparseJacobian(function)(x)
+    pattern, data = ColouredJacobian(function)(x)
     method = solvers.Direct(None)
     return solvers.solve(data, b[:, None], *pattern.arrays, method=method, adjoint=transpose, derived=True)[0][:, 0]
 
@@ -167,7 +167,7 @@ def chosen(function: Closure, kind: Kind) -> LinearSolver:
     if n <= _ALWAYS_DENSE:
         return dense
     try:
-        SparseJacobian(quiet(function), limit=n * min(n / 8, 200))
+        ColouredJacobian(quiet(function), limit=n * min(n / 8, 200))
     except TooDenseError:
         return dense if n <= _EVER_DENSE else krylov
     return sparse

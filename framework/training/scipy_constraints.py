@@ -18,7 +18,7 @@ Functions = tuple[OfVectors, OfVectors, OfVectors]  # the values, the Jacobian, 
 FEASIBILITY = 1e-6  # the distance within which a constraint counts as met, or as active
 
 
-class _Constraint(NamedTuple):
+class _Inequality(NamedTuple):
     """``low <= values(x) <= high``."""
 
     values: OfVectors
@@ -90,7 +90,7 @@ def _or_else(function: OfVectors, stand_in: np.ndarray) -> OfVectors:
     return evaluate
 
 
-def _constraint(given: Any, name: str, derivatives: Callable[..., Functions], start: np.ndarray) -> _Constraint:
+def _constraint(given: Any, name: str, derivatives: Callable[..., Functions], start: np.ndarray) -> _Inequality:
     function, args, *limits = _parts(given, name)
     values, jacobian, hessian = derivatives(function, args)
     with np.errstate(all="ignore"):
@@ -105,7 +105,7 @@ def _constraint(given: Any, name: str, derivatives: Callable[..., Functions], st
     low, high, far = np.broadcast_to(low, first.shape), np.broadcast_to(high, first.shape), 1e3 * (1 + np.abs(first))
     values = _or_else(values, np.where(np.isfinite(low), low - far, np.where(np.isfinite(high), high + far, 0)))
     jacobian = _or_else(jacobian, np.zeros((first.size, start.size)))
-    return _Constraint(values, jacobian, hessian, low, high, getattr(given, "keep_feasible", False))
+    return _Inequality(values, jacobian, hessian, low, high, getattr(given, "keep_feasible", False))
 
 
 class ScipyConstraints:
@@ -124,7 +124,7 @@ class ScipyConstraints:
     def for_scipy(self, method: str) -> list[Any]:
         import scipy.optimize
 
-        def converted(own: _Constraint) -> Any:
+        def converted(own: _Inequality) -> Any:
             extras = (own.hessian, own.keep_feasible) if method == "trust-constr" else (None, np.any(own.keep_feasible))
             return scipy.optimize.NonlinearConstraint(own.values, own.low, own.high, own.jacobian, *extras)
 

@@ -25,7 +25,7 @@ _FORMS = "the loss must return a value, (value, state), or (value, state, metric
 _RESERVED = {"epoch", "loss", "learning_rate", "duration"}
 
 
-class _Retrace(FinalError):
+class _NeedsRunTimeChecks(FinalError):
     """The loss drops some changes of layer state, so the step must be traced again with run-time checks on those."""
 
     def __init__(self, suspects: set[int], error: Exception) -> None:
@@ -91,7 +91,7 @@ def _evaluate_for_training(
     with watch.active():
         result = _evaluate(loss, params, state, batch, support)
     if not (dropped := watch.dropped(result[1][0])) <= suspects:
-        raise _Retrace(dropped, watch.changes[min(dropped - suspects)].error())
+        raise _NeedsRunTimeChecks(dropped, watch.changes[min(dropped - suspects)].error())
     return scale * result[0], result
 
 
@@ -177,7 +177,7 @@ def training_step(
         for _ in range(2):
             try:
                 return compiled(model, batch, weight, more)
-            except _Retrace as retrace:
+            except _NeedsRunTimeChecks as retrace:
                 compiled, suspects, error = jit(step, strict=strict), frozenset(retrace.suspects), retrace.error
         raise error
 

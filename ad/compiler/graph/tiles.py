@@ -256,7 +256,7 @@ class _Rounds:
         return shapes.concatenate(most, rest, axis=axis)
 
 
-class _Tiling(Rewriter):
+class _Tiler(Rewriter):
     def run(self, graph: Graph, args: Values) -> list[Value]:
         return _Rounds(graph, tiles).run(self, args) if (tiles := _choose_tiles(graph)) else super().run(graph, args)
 
@@ -272,4 +272,4 @@ def tiled(closure: Closure) -> Closure:
     """Tile a closure whose calls have been inlined."""
     if not _has_tiles(closure.graph):
         return closure
-    return closure.rewritten(lambda *args: _Tiling().run(closure.graph, args))
+    return closure.rewritten(lambda *args: _Tiler().run(closure.graph, args))

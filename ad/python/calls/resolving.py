@@ -37,9 +37,9 @@ from flatgrad.ad.python.calls import (  # noqa: F401
     digests,
     draws,
     folds,
+    introspection,
     libraries,
     output,
-    questions,
     sourceless,
     sums,
     vectorizing,
@@ -253,7 +253,7 @@ def _of_object(function: Any, staged: bool) -> Function:
         return functools.partial(_call_numba, function, source, staged)
     if kind.__name__ == "DUFunc" and is_users(source := heap.python_of(function)):  # numba.vectorize
         return functools.partial(_call_numba_ufunc, function, source)
-    return questions.getter(function) or (libraries.library_call(function) if callable(function) else function)
+    return introspection.getter(function) or (libraries.library_call(function) if callable(function) else function)
 
 
 def _through(descriptor: Any, owner: object, staged: bool) -> Function:
@@ -315,7 +315,7 @@ def call(function: Any, staged: bool) -> Function:
         if is_users(function):
             return _with_hooks(function, staged) or sourceless.forwarding(function) or _without_source(function, staged)
         if dispatch := getattr(function, "dispatch", None):  # functools.singledispatch
-            choose = questions.question(lambda like: dispatch(like.__class__))
+            choose = introspection.question(lambda like: dispatch(like.__class__))
             return lambda x, *rest, **named: call(choose(x), staged)(x, *rest, **named)
         if takes_hooks(function):
             return libraries.with_source(

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import traceback
 from typing import NoReturn, TypeVar
 
@@ -58,7 +57,7 @@ def is_explicit(failure: BaseException) -> bool:
 def line_of(failure: BaseException) -> str:
     frames = traceback.walk_tb(failure.__traceback__)
     own = [(frame, line) for frame, line in frames if not is_library(frame.f_globals.get("__name__"))]
-    return f"{os.path.basename(own[-1][0].f_code.co_filename)}:{own[-1][1]}" if own else "a traced path"
+    return str(SourceLine(own[-1][0].f_code.co_filename, own[-1][1])) if own else "a traced path"
 
 
 def as_trace_error(effect: EffectBailout, where: str) -> TraceError:

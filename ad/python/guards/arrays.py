@@ -19,7 +19,7 @@ from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_weak_leaf, order_of
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.guards.history import Inputs
-from flatgrad.ad.python.guards.sources import Mode, Provenance, Provenances, is_number
+from flatgrad.ad.python.guards.provenance import Mode, Provenance, Provenances, is_number
 from flatgrad.ad.python.memory import promotion
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.views import in_memory_order, is_plain, is_subclass, owner_of, same_view

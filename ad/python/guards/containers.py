@@ -10,7 +10,7 @@ from typing import Any
 from flatgrad.ad.core import refuse
 from flatgrad.ad.python.guards.arrays import Arrays
 from flatgrad.ad.python.guards.history import Retrace
-from flatgrad.ad.python.guards.sources import FEW_ITEMS, OuterSlot, Provenance, is_number
+from flatgrad.ad.python.guards.provenance import FEW_ITEMS, OuterSlot, Provenance, is_number
 from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, Entry, Items, Location, plain_dict
 from flatgrad.ad.python.memory.standins import Growing

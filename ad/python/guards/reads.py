@@ -18,10 +18,10 @@ from flatgrad.ad.core.errors import here
 from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.primitives.draws import Generator, bits_of, words_of
+from flatgrad.ad.python.guards.deep_reads import DeepReads
 from flatgrad.ad.python.guards.history import Inputs
-from flatgrad.ad.python.guards.looks import DeepReads
+from flatgrad.ad.python.guards.provenance import FEW_ITEMS, OuterSlot, Provenance, is_followed, is_number, same
 from flatgrad.ad.python.guards.script import as_tuple
-from flatgrad.ad.python.guards.sources import FEW_ITEMS, OuterSlot, Provenance, is_followed, is_number, same
 from flatgrad.ad.python.memory import streams
 from flatgrad.ad.python.memory.mutation import viewed
 from flatgrad.ad.python.memory.regions import forbid, forbid_irreversible

@@ -23,9 +23,9 @@ from flatgrad.ad.numpy.extents.lengths import as_value, bound, has_bound
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.primitives.indexing import as_index
 from flatgrad.ad.python.guards.identities import Identities, memory_of
+from flatgrad.ad.python.guards.provenance import Provenance, is_followed, is_number
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.guards.script import Script, as_tuple
-from flatgrad.ad.python.guards.sources import Provenance, is_followed, is_number
 from flatgrad.ad.python.memory import instances, lists, promotion, streams
 from flatgrad.ad.python.memory.abstract import known_items
 from flatgrad.ad.python.memory.aliases import known_storage

@@ -17,10 +17,10 @@ from flatgrad.ad.primitives.effects import Guard, Miss
 from flatgrad.ad.python import access
 from flatgrad.ad.python.guards.arrays import are_apart, contents
 from flatgrad.ad.python.guards.identities import memory_of
+from flatgrad.ad.python.guards.provenance import is_followed, is_number
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.guards.rebuilding import Rebuilding
 from flatgrad.ad.python.guards.script import as_tuple
-from flatgrad.ad.python.guards.sources import is_followed, is_number
 from flatgrad.ad.python.memory import lists, promotion, queues, streams
 from flatgrad.ad.python.memory.aliases import LOST_WRITE, has_lost_write
 from flatgrad.ad.python.memory.regions import will_write

@@ -4,9 +4,9 @@ The function's variables become cells that its blocks share. A block reports how
 """
 
 import ast
-import os
 from collections.abc import Iterator, Sequence
 
+from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.python.rewriting import liveness
 from flatgrad.ad.python.rewriting.conditions import Conditions
 from flatgrad.ad.python.rewriting.expressions import Expressions, at, load, signature, thunk
@@ -78,7 +78,7 @@ class Scope:
         def private(some: Names) -> Names:
             return frozenset(map(self.expressions.private, some & (names - self.outer)))
 
-        where = f"{os.path.basename(self.file)}:{node.lineno}"
+        where = str(SourceLine(self.file, node.lineno))
         by_kind = {kind: private(some) for kind, some in live.items()}
         return self.expressions.constant(Site(where, private(names), by_kind, private(entering)))
 

@@ -89,7 +89,7 @@ def _transposed(pattern: Pattern) -> tuple[Pattern, np.ndarray]:
     return pattern_of(turned), turned.data
 
 
-class SparseJacobian:
+class ColouredJacobian:
     """The sparse Jacobian of the first result of a recorded function, from a real vector to a real vector.
 
     The pattern is read from the graph of the derivative, so it respects custom rules and is valid at every point.

@@ -21,9 +21,10 @@ from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_lo
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
 from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
+from flatgrad.ad.primitives.products import matmul
 
 _WIDTH = 32  # booleans in an AVX2 vector
-_NARROWEST = 8  # lanes
+_NARROWEST, _GROUPS = 8, 16  # lanes; groups below which they get narrower
 _FEWEST_WIDE = 4  # groups from which the width grows to fill a wider vector with booleans
 _WIDEST = 256  # size of a per-element array that fills the vectors by itself
 _MINOR = 8  # such arrays do not matter if loops and branches have this many times their work
@@ -212,10 +213,13 @@ def with_selects(closure: Closure) -> Closure:
     return closure.rewritten(lambda *args: _Selecting().run(closure.graph, args))
 
 
-def _width(size: int, target: Target) -> int:
-    """The lanes of a group. A small batch still makes two groups, for two threads."""
-    widest = max(target.vector_bytes, _WIDTH)
-    return widest if size >= _FEWEST_WIDE * widest else min(-(-size // (2 * _NARROWEST)) * _NARROWEST, _WIDTH)
+def _width(node: Node, target: Target) -> int:
+    """The lanes of a group. Many narrow groups diverge less and balance better among threads, but wide ones share the
+    cost of control flow, and of loading a matrix."""
+    size, widest = node.params["size"], max(target.vector_bytes, _WIDTH)
+    if matmul in node.graphs[0].primitives:
+        return widest if size >= _FEWEST_WIDE * widest else min(-(-size // (2 * _NARROWEST)) * _NARROWEST, _WIDTH)
+    return max([_NARROWEST, *(width for width in (widest, _WIDTH, _WIDTH // 2) if size >= _GROUPS * width)])
 
 
 def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
@@ -223,7 +227,7 @@ def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
     plans: dict[int, tuple[_MapBody, int]] = {}
     for maps, is_closed in _families(graph, uses):
         bodies = {id(node): _with_totals(node, uses) for node in maps}
-        width = _width(maps[0].params["size"], target)
+        width = _width(maps[0], target)
         if is_closed and not target.is_gpu and _suit_lanes(maps, bodies) and _can_run(maps, bodies, width):
             plans.update({key: (body, width) for key, body in bodies.items()})
             continue

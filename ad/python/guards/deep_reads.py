@@ -22,7 +22,7 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import is_foreign
 from flatgrad.ad.python.guards.containers import Containers, members
-from flatgrad.ad.python.guards.sources import is_followed, is_number, is_rebuilt, same_items
+from flatgrad.ad.python.guards.provenance import is_followed, is_number, is_rebuilt, same_items
 from flatgrad.ad.python.memory.session import is_older
 from flatgrad.ad.python.memory.slots import GENERATORS, Entry, GeneratorState, Location, Variable
 from flatgrad.ad.python.memory.unhooked import is_users
