@@ -5,7 +5,7 @@ from typing import NamedTuple
 from flatgrad.ad.compiler.kernels.program import ProductStep, View
 from flatgrad.ad.compiler.render.text import Source, braced, c_type
 
-BLAS_FROM = 2**28  # multiplications per matrix. Below, our own threads do as well, and share other steps out too
+BLAS_FROM = 2**31  # multiplications per matrix. Below, our own threads do as well, and share other steps out too
 BLAS_TOO = 2**22  # the same in a program that already runs BLAS's threads
 _PANEL_BYTES = 16_384  # a panel of b stays in the first cache
 THIN = 16  # rows of a up to which a product costs about as much as reading b

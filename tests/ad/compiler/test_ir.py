@@ -144,7 +144,7 @@ def test_only_a_large_kernel_goes_to_threads():
 
 
 def test_only_a_large_product_goes_to_blas():
-    a = np.random.default_rng(0).normal(size=(700, 700))
+    a = np.random.default_rng(0).normal(size=(1400, 1400))
     assert "blas(" in ir_of(np.matmul, a, a) and "product(" in ir_of(np.matmul, a[:20, :20], a[:20, :20])
 
 
