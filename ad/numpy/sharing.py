@@ -15,7 +15,7 @@ def overlapping(leaves: Sequence[object]) -> Iterator[tuple[int, int]]:
     arrays = {k: x for k, x in enumerate(leaves) if isinstance(x, np.ndarray) and x.size}
     if all(x.base is None for x in arrays.values()):
         return
-    reaching: list[tuple[int, int]] = []  # the ends and positions of the arrays that reach past the present start
+    reaching: list[tuple[int, int]] = []  # (end, index) of the earlier arrays that end after this one begins
     for (start, end), k in sorted((byte_bounds(x), k) for k, x in arrays.items()):
         reaching = [(stop, other) for stop, other in reaching if stop > start]
         for _, other in reaching:

@@ -38,7 +38,7 @@ MAX_PATHS = 16  # further control-flow paths traced per argument signature
 BUDGETED_PATHS, BUDGET = 4, 1000
 MAX_VARIANTS = 24  # variants kept per argument signature
 MAX_RETRACES = 6  # per call; each leaves more branches and loops to Python
-MAX_RESTARTS = 12  # per call; each knows more about the outer state that the function uses
+MAX_RESTARTS = 12  # restarts per call; each uses what the last trace learnt about outer state
 MAX_WASTED = 8  # consecutive traces used only once, after which the function runs uncompiled for a while
 GRACE = 1.0  # seconds subtracted from the back-off after a failed trace, so that a quick one is retried at once
 

@@ -31,7 +31,7 @@ class Sides(NamedTuple):
         return (self.push > 0) & (self.other_push > 0)
 
     @property
-    def grip(self) -> Array:
+    def exit_residual(self) -> Array:
         """The residual of a slide: a smooth function that vanishes where the solution leaves the surface."""
         return self.push * self.other_push
 
@@ -91,7 +91,9 @@ class Slide(NamedTuple):
         sides = found.sides(read, new, t, u)
         distances = np.abs(read(t, u, old).residuals) + np.abs(read(t, u, new).residuals)
         near = _NEAR * elapsed * np.abs(sides.push + sides.other_push)
-        begins = flips.any() & ~self.is_on & (sides.grip > 0) & ~some(found.surface & ~flips & (distances > near))
+        begins = (
+            flips.any() & ~self.is_on & (sides.exit_residual > 0) & ~some(found.surface & ~flips & (distances > near))
+        )
         past = self._replace(surface=self.surface & ~some(self.surface & flips))
         found = found._replace(sign=np.sign(sides.push), is_on=begins)
         return Slide._make(np.where(begins, a, b) for a, b in zip(found, past, strict=True))

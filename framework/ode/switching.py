@@ -134,7 +134,7 @@ class Locks:
         found = self._read(t, u).residuals
         if (slide := self.modes.slide) is None:
             return found
-        return cond(slide.is_on, lambda: np.where(slide.surface, self._sides(t, u).grip, found), lambda: found)
+        return cond(slide.is_on, lambda: np.where(slide.surface, self._sides(t, u).exit_residual, found), lambda: found)
 
     def requested(self, t: Array, u: Array) -> Array:
         """The modes that the switches would take at this point without their locks."""

@@ -13,8 +13,11 @@ from flatgrad.ad.core.graph import Atom, Graph, Node, Var, stage, variables
 from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.core.shapes import reduce_sum, reshaped
 from flatgrad.ad.core.types import Shape, Value
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.calls import checkpointed
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
+
+_GROWTH = 4  # how many times larger than the forward map's results the arrays between the two maps may be
 
 
 def _ancestors(nodes: Sequence[Node], users: Sequence[Node]) -> list[Node]:
@@ -33,6 +36,7 @@ class _Fusion:
     def __init__(self, graph: Graph, position: int) -> None:
         self.graph, self.forward, self.later = graph, graph.nodes[position], graph.nodes[position + 1 :]
         self.earlier, self.size = graph.nodes[:position], self.forward.params["size"]
+        self._largest = _GROWTH * max(map(cost.size, self.forward.outputs), default=0)
         self.rows, self.blocked, self.cuts = set(self.forward.outputs), set[Var](), dict[int, TileAxes]()
         for node in self.later:
             own = variables(node.inputs)
@@ -46,10 +50,13 @@ class _Fusion:
         if not node.primitive.total or not self.blocked.isdisjoint(variables(node.inputs)):
             return None
         known = [k for k, atom in enumerate(node.inputs) if type(atom) is Var and atom in self.rows]
+        if any(cost.size(atom) > self._largest for atom in [*node.inputs, *node.outputs]):
+            return None  # outside a map, fusion keeps such an array out of memory
         cut = tile_axes(node, known[0], 0, RowTiles(self.size))
         if cut is None or any(cut.operands[k] != 0 for k in known) or not {0, None}.issuperset(cut.operands):
             return None
-        return cut if cut.result == 0 or (cut.result is None and node.primitive is reduce_sum) else None
+        is_sum = cut.result is None and node.primitive is reduce_sum and node.outputs[0].dtype.kind in "fc"
+        return cut if cut.result == 0 or is_sum else None
 
     def _is_backward(self, node: Node) -> bool:
         """Whether this is a map that could run on each element of the forward map right after it."""

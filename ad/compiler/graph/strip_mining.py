@@ -1,6 +1,6 @@
 """Strip mining, for a loop whose trip count is known only at run time, as in a triangular nest or over ragged data.
 
-If its iterations are independent and call costly functions, whole vectors of them run as array operations. The few
+If its iterations only add to sums and call costly functions, whole vectors of them run as array operations. The few
 that are left over run one by one, so a loop that turns out to be short loses nothing.
 """
 
@@ -19,6 +19,7 @@ from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop
 from flatgrad.ad.primitives.effects import Miss
+from flatgrad.ad.primitives.indexing import scatter
 
 _LANES = 8
 
@@ -45,7 +46,9 @@ def strip_mined(node: Node, args: Values, miss: Miss | None) -> list[Value]:
 
     def strip(k: Value, carry: Values, _: Values) -> Iteration:
         parts = Fission(privatised(CountedLoop(whole.count, whole.body, carry), False))
-        if not parts.is_complete:
+        # The adjoint of a write would have to find out which of the traced indices are equal.
+        writes = (own for nodes in parts.sinks.values() for own in nodes if own.primitive is scatter)
+        if not parts.is_complete or not all(own.params["add"] for own in writes):
             raise UnsuitedError
         at_once = functools.partial(vectorise.as_arrays, miss=miss)
         return TRUE, parts.at_once(at_once, k * counter(_LANES) + np.arange(_LANES)), []

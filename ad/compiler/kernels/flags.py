@@ -2,7 +2,7 @@
 
 A C compiler picks the vectorisation factor from the narrowest type that a loop loads or stores. One byte array makes it
 unroll the arithmetic on doubles eight times, or use half-width vectors, and pack every comparison. So small boolean
-arrays are stored wide. Large ones stay bytes, and short kernels convert them for a long one.
+arrays are stored wide. Large ones stay bytes, and separate kernels widen them around one with much arithmetic.
 """
 
 from collections import Counter

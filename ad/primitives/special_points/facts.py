@@ -21,7 +21,7 @@ class Sign(enum.IntEnum):
     UNKNOWN = 0
     SCALED = 1  # a magnitude times anything
     MAGNITUDE = 2  # a root or an absolute value, which touches 0 but does not cross it
-    SQUARES = 3  # likewise, and its derivative is 0 there
+    SQUARES = 3  # not negative, and with a zero derivative wherever it is 0, like x²
     POSITIVE = 4
 
 

@@ -20,7 +20,7 @@ from flatgrad.ad.core.dtypes import finfo
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.errors import TraceError
-from flatgrad.ad.core.graph import Closure, Graph, HigherOrder, Stage, Var, select, stage, without_effects
+from flatgrad.ad.core.graph import Closure, Graph, HigherOrder, Stage, Var, select, stage, variables, without_effects
 from flatgrad.ad.core.history import Step
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Flags, JvpResult, Params, Value, Values
@@ -31,9 +31,11 @@ from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.special_points.nesting import COUNT, active_inputs, is_transparent
 
 _ROUNDING = 256  # a tangent below this many ulps of its value counts as 0
-# A loop that ends on a test is likely to iterate until a residual vanishes. Its tangent converges a few bits behind it,
-# so in float64 such a loop allows this many times more: about 7e-9 in all.
+# An iteration's residual may round to exactly 0 while its tangent is still a few bits behind. So in float64, the test
+# that ends a loop allows this many times more, after the first iteration: about 7e-9 in all.
 _CONVERGING = 2.0**17
+_INEQUALITIES = {"less", "less_equal", "greater", "greater_equal"}
+_LOGIC = {"where", "cond", "equal", "not_equal", "invert", "bitwise_and", "bitwise_or"}
 _ABSORBING = {"exp", "exp2", "logaddexp", "logaddexp2", "reciprocal", "arctan", "divide", "power", "strong_multiply"}
 _FLAT_AT_ZERO = {"square", "absolute", "length_from_square", "cos", "cosh", "power", "hypot"}
 
@@ -153,12 +155,9 @@ def _probed(
     args: Values,
     active: Flags,
     params: Params,
-    converges: bool = False,
+    slack: Value | None = None,
 ) -> Values:
-    """Apply a primitive, with its tangent rule modified for the probe.
-
-    ``converges`` says whether the innermost loop around it ends on a test.
-    """
+    """Apply a primitive, with its tangent rule modified for the probe. ``slack`` scales what counts as rounding."""
     if primitive is tie:
         return [apply(motion, *args)]
     if not any(active) or not primitive.differentiable:
@@ -166,8 +165,8 @@ def _probed(
         return out if primitive.multiple else [out]
     if is_transparent(primitive, params):
         flags = active_inputs(primitive, active, params)
-        converges = type(params["graphs"][0].outputs[0]) is Var if primitive is loop else converges
-        graphs = tuple(_probing(graph, flags, converges) for graph in params["graphs"])
+        counter = params["sizes"].constants if primitive is loop else None
+        graphs = tuple(_probing(graph, flags, counter) for graph in params["graphs"])
         return apply(primitive, *args, **{**params, "graphs": graphs})
     if is_opaque(primitive, params):  # all its results move if an operand does
         fixed = [e.stop_gradient(x) if _is_float(x) else x for x in args]
@@ -189,7 +188,7 @@ def _probed(
         out = with_tangent(out, matmul(moved[0], e.converted(is_zero[1], out.dtype)))
         out = with_tangent(out, matmul(e.converted(is_zero[0], out.dtype), moved[1]))
     elif primitive in (e.add, e.subtract) and all(active):
-        out = cancelled(out, args[0] * _CONVERGING if converges and out.dtype.char in "dD" else args[0])
+        out = cancelled(out, args[0] if slack is None or out.dtype.char not in "dD" else args[0] * slack)
     elif primitive is e.strong_multiply and all(active):  # its zero must not stop an infinite tangent
         out = functools.reduce(with_tangent, (e.converted(motion(x, x), out.dtype) for x in args), out)
     if primitive.name in _ABSORBING:
@@ -202,23 +201,47 @@ def _is_float(x: Value) -> bool:
     return isinstance(x.dtype, np.dtype) and is_inexact(x.dtype)
 
 
-def _probing(graph: Graph, flags: Flags, converges: bool) -> Graph:
-    """The graph with the probe's tangent rules.
+def _tested_for_exit(body: Graph) -> set[Var]:
+    """The operands of the inequalities that directly decide whether a loop goes on."""
+    found, flags = set[Var](), set(variables(body.outputs[:1]))
+    for node in reversed(body.nodes):
+        if flags.isdisjoint(node.outputs):
+            continue
+        if node.primitive.name in _INEQUALITIES:
+            found.update(variables(node.inputs))
+        elif node.primitive.name in _LOGIC:  # an exit is an integer code
+            flags.update(var for var in variables(node.inputs) if var.dtype.kind in "bi")
+    return found
 
-    Every node is recorded again, so that none is folded into a constant array.
+
+def _probing(graph: Graph, flags: Flags, counter: int | None) -> Graph:
+    """The graph with the probe's tangent rules. ``counter`` is the position of that input, if it is a loop's body.
+
+    Every node is recorded again, so that none is folded into a constant array. A test for convergence gets its operand
+    from a second copy of the nodes, which has more slack and feeds nothing else.
     """
     graph, trace = without_effects(graph), Stage(None)
+    tested = set() if counter is None else _tested_for_exit(graph)
+    tests = [
+        node for node in graph.nodes if node.primitive is tie and not tested.isdisjoint(variables(node.inputs[:1]))
+    ]
 
     def apply(primitive: Primitive, *args: Value, **params: object) -> Any:
         return trace.process(primitive, args, params)
 
     def run(*inputs: Value) -> list[Value]:
         values, active = dict(zip(graph.inputs, inputs, strict=True)), set(select(graph.inputs, flags))
+        loose, slack = dict(values), np.where(inputs[counter] > 0, _CONVERGING, 1.0) if counter is not None else None
         for node in graph.nodes:
-            args = [values[a] if type(a) is Var else a for a in node.inputs]
             marks = [type(a) is Var and a in active for a in node.inputs]
-            outs = _probed(apply, node.primitive, args, marks, node.params, converges)
+            source = loose if any(node is test for test in tests) else values
+            args = [source[a] if type(a) is Var else a for a in node.inputs]
+            outs = _probed(apply, node.primitive, args, marks, node.params)
             values.update(zip(node.outputs, outs, strict=True))
+            if tests and any(marks) and not node.graphs:
+                args = [loose[a] if type(a) is Var else a for a in node.inputs]
+                outs = _probed(apply, node.primitive, args, marks, node.params, slack)
+            loose.update(zip(node.outputs, outs, strict=True))
             if any(marks) and node.primitive.differentiable:
                 active.update(out for out in node.outputs if is_inexact(out.dtype))
         return [values[a] if type(a) is Var else a for a in graph.outputs]

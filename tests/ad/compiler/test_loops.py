@@ -536,3 +536,15 @@ def test_all_iterations_scatter_to_one_place(n):
     total, last, grid = fg.jit(f, strict=True)(x, np.array(3))
     np.testing.assert_allclose([total, *grid], [place * np.sin(x).sum()] * 4, rtol=1e-10)
     np.testing.assert_allclose(last, place * np.cos(x[-1]), rtol=1e-14)
+
+
+def test_a_shortcut_in_a_loop_with_an_exit_is_seen_beside_large_numbers():
+    def f(p):
+        t, s = p[0], 0.0
+        while s < 2.5:
+            step = t + p[1] - t
+            s += 1.0 if step == 0 else np.expm1(step) / step
+            t += p[1]
+        return s
+
+    np.testing.assert_allclose(fg.jit(fg.grad(f))(np.array([1.7e9, 0.0])), [0, 1.5], atol=1e-4)

@@ -70,7 +70,7 @@ def test_members_in_lanes(f):
         return np.sum(fg.vmap(f, in_axes=(0, None))(xs, w) * np.arange(len(xs)))
 
     both, alone = fg.value_and_grad(loss, argnums=(0, 1)), fg.jit(fg.value_and_grad(f, argnums=(0, 1)))
-    assert set(maps(graph_of(both, STARTS, WEIGHTS))) <= {3, 32}
+    assert max(maps(graph_of(both, STARTS, WEIGHTS))) <= 32  # groups of lanes, not 75 elements
     each = [fg.tree.map(lambda a, k=k: k * a, alone(x, WEIGHTS)) for k, x in enumerate(STARTS)]
     value, (by_starts, by_weights) = fg.jit(both)(STARTS, WEIGHTS)
     np.testing.assert_allclose(value, sum(v for v, _ in each), rtol=1e-9)
@@ -184,3 +184,28 @@ def test_a_map_is_fused_with_its_adjoint_if_no_element_needs_another(loss, count
     assert len(maps(graph_of(both, STARTS[:size], WEIGHTS))) == count
     found, expected = (f(STARTS[:size], WEIGHTS) for f in (fg.jit(both), fg.value_and_grad(looped, (0, 1))))
     fg.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-12), found, expected)
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_fusion_takes_no_outer_product_into_a_map(counts):
+    def loss(w, xs, edges):
+        ys = fg.vmap(growing, in_axes=(0, None))(xs, w)
+        return np.sum(ys**2), (ys[:, None] < edges).sum(0) if counts else np.abs(
+            ys[:, None] - (xs[:, :1] + edges)
+        ).sum()
+
+    xs, edges = np.resize(STARTS, (2000, 3)), np.linspace(-3, 3, 2000)
+    assert fg.jit(fg.grad(loss, has_aux=True)).explain(WEIGHTS, xs, edges).memory < 2000**2
+
+
+def test_lanes_select_no_long_array_on_each_iteration():
+    def f(x, n):
+        y, s = x, 0.0
+        for i in range(1, n):
+            s = np.sin(s + y[i])
+            if s > 2:
+                y = np.zeros_like(x)
+        return s
+
+    graph = graph_of(fg.vmap(f), np.ones((64, 2000)), np.arange(64) + 1000)
+    assert all(np.prod(node.outputs[0].shape) < 2000 for node in graph.walk() if node.primitive.name == "where")

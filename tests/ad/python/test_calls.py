@@ -152,7 +152,7 @@ def test_numpy_and_math_are_never_patched():
 
 
 def test_a_refusal_inside_the_standard_library_names_the_caller():
-    with pytest.raises(fg.TraceError, match=r"test_calls.py:\d+ .* standard library"):
+    with pytest.raises(fg.TraceError, match=r"test_calls.py:\d+ .* without hooks"):
         fg.grad(fg.as_is(lambda x: statistics.fmean(x)))(X)
     check(lambda x: statistics.fmean(x))
 

@@ -200,7 +200,7 @@ g = await asyncio.sleep(0, lambda x: math.exp(x))
 print(rewritten(f, True)(0), rewritten(g, True)(0))"""
     assert printed("-c", f"import IPython; IPython.InteractiveShell().run_cell({cell!r})") == "1.0 1.0"
     cell = "import flatgrad as fg, numpy\ndef f(x): return 2 * x\nprint(fg.jit(f).explain(numpy.ones(99)).rows[0].line)"
-    assert printed("-c", f"import IPython; IPython.InteractiveShell().run_cell({cell!r}, True)") == "In[1]:2"
+    assert printed("-c", f"import IPython; IPython.InteractiveShell.instance().run_cell({cell!r}, True)") == "In[1]:2"
 
 
 @pytest.mark.skipif(sys.version_info < (3, 13), reason="the prompt keeps no source")

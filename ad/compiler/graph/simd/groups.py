@@ -9,7 +9,7 @@ import numpy as np
 
 from flatgrad.ad.compiler.graph import chains, divergence, vectorise
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
-from flatgrad.ad.compiler.graph.simd.masking import MaskedInterpreter, is_tape
+from flatgrad.ad.compiler.graph.simd.masking import WIDEST, MaskedInterpreter, is_tape
 from flatgrad.ad.compiler.target import Target
 from flatgrad.ad.core import ArrayType, shapes, type_of, zeros
 from flatgrad.ad.core.graph import Closure, Graph, Node, Var, stage, variables
@@ -26,7 +26,6 @@ from flatgrad.ad.primitives.products import matmul
 _WIDTH = 32  # booleans in an AVX2 vector
 _NARROWEST, _GROUPS = 8, 16  # lanes; groups below which they get narrower
 _FEWEST_WIDE = 4  # groups from which the width grows to fill a wider vector with booleans
-_WIDEST = 256  # size of a per-element array that fills the vectors by itself
 _MINOR = 8  # such arrays do not matter if loops and branches have this many times their work
 _TOTALS_APART = 2**18  # elements that the totals of all groups may take before groups share them
 _TOTALS_ON_GPU = 2**27
@@ -86,7 +85,7 @@ def _suit_lanes(maps: Sequence[Node], bodies: dict[int, _MapBody]) -> bool:
     def is_wide(node: Node, totals: chains.Links) -> bool:
         if not isinstance(node.primitive, Elementwise) or node.outputs[0] in totals:
             return False
-        return any(math.prod(atom.shape) > _WIDEST for atom in node.inputs)
+        return any(math.prod(atom.shape) > WIDEST for atom in node.inputs)
 
     def has_wide_work(body: _MapBody) -> bool:
         nests = [node for node in body.graph.nodes if node.graphs]

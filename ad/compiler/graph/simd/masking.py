@@ -8,7 +8,7 @@ from flatgrad.ad.compiler.graph import chains
 from flatgrad.ad.compiler.graph.rewriting import UnsuitedError
 from flatgrad.ad.compiler.graph.simd.lanes import Lanes, has_lanes, only
 from flatgrad.ad.core import Shape, shapes, state, type_of, zeros
-from flatgrad.ad.core.graph import Atom, Graph, Node, Var, stage
+from flatgrad.ad.core.graph import Atom, Graph, Node, Var, select, stage
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import Thunk, branch, run_cond
@@ -21,6 +21,7 @@ from flatgrad.ad.primitives.reductions import reduce_max, reduce_min
 
 Mask = Value | None  # None is every lane
 _AND, _OR, _NOT, _LESS = (TABLE[name] for name in ("bitwise_and", "bitwise_or", "invert", "less"))
+WIDEST = 256  # size of a per-element array that fills the vectors by itself
 _SELECTED = 8  # elements up to which choosing between a whole old and new array is cheaper than masking its writes
 
 
@@ -30,6 +31,12 @@ def _both(mask: Mask, condition: Value) -> Value:
 
 def _any(mask: Value) -> Value:
     return reduce_max(mask, axes=tuple(range(mask.ndim)))
+
+
+def _require_small(selected: Sequence[Var]) -> None:
+    """A select goes through both arrays whole, where the code as written may only have handed one on."""
+    if any(type_of(var).size > WIDEST for var in selected):
+        raise UnsuitedError
 
 
 def _numbered(error: ErrorMaker, own_axes: int, batch_index: Shape, *values: int) -> BaseException:
@@ -131,6 +138,8 @@ class MaskedInterpreter:
             for k, (flag, kept, end) in enumerate(zip(wide, is_kept, ends, strict=True))
         ]
 
+        _require_small(select(outs, is_chosen))
+
         def fitted(values: Values, like: Sequence[Atom]) -> list[Value]:
             if any(has_lanes(v, atom) and not flag for v, atom, flag in zip(values, like, wide, strict=True)):
                 raise UnsuitedError
@@ -223,6 +232,7 @@ class MaskedInterpreter:
         for position, source in passed.items():
             operands[source] = earlier[position]
         chosen = [k for k, out in enumerate(node.outputs) if k not in passed and not is_tape(out)]
+        _require_small([node.outputs[k] for k in chosen])
         kept = {k: self.lanes.widened(earlier[k], node.outputs[k]) for k in chosen}
 
         def joining() -> list[Value]:
