@@ -8,14 +8,14 @@ from typing import Any, Literal, ParamSpec
 
 import numpy as np
 
-from flatgrad.ad.core import is_concrete, is_inexact, or_zeros, tree, type_of
+from flatgrad.ad.core import is_concrete, is_inexact, or_zeros, state, tree, type_of
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import OuterEffect, user_line
 from flatgrad.ad.core.graph import select, spread, stage
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, FlatFunction, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, to_user
-from flatgrad.ad.primitives.control.batching import batch_flat
+from flatgrad.ad.primitives.control.batching import Batched, batch_flat
 from flatgrad.ad.primitives.elementwise import converted, make_complex
 from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.primitives.special_points.limits import Derivative
@@ -72,7 +72,9 @@ def _forward(function: Differentiated, flat: FlatFunction, holomorphic: bool) ->
 
     def push(*tangents: Value) -> list[Value]:
         outs, dots = jvp_flat(function.watched(flat), inputs, tangents)
-        values.extend(outs)
+        # A loop that becomes a map over the basis makes its values batched too, though they are the same throughout.
+        basis = state.traces[-1]
+        values.extend(y.batch_elements[0] if type(y) is Batched and y.owner is basis else y for y in outs)
         flags = _differentiable(function)
         _require_defined(inputs, select(outs, flags), holomorphic)
         return list(map(or_zeros, select(dots, flags), select(outs, flags)))

@@ -2,6 +2,7 @@
 
 import os
 import random
+import traceback
 
 import loop_programs
 import numpy as np
@@ -90,5 +91,11 @@ def test_python_programs_that_are_written_for_cupy(cupy, part, tmp_path):
         f = loaded(program(seed), tmp_path / f"program_{seed}.py").f
         expected = np.append(*fg.value_and_grad(f)(X, N))
         f.__globals__.update(np=Both(), TABLE=fg.to_gpu(f.__globals__["TABLE"]))
-        found = fg.to_cpu(fg.value_and_grad(f)(fg.to_gpu(X), N))
+        try:
+            found = fg.to_cpu(fg.value_and_grad(f)(fg.to_gpu(X), N))
+        except TypeError as error:
+            # CuPy's own array takes no list of numbers and device scalars, so this is no program for CuPy.
+            if "cupy._core.core._array_default" not in [own.name for own in traceback.extract_tb(error.__traceback__)]:
+                raise
+            continue
         np.testing.assert_allclose(np.append(*found), expected, rtol=1e-7, atol=1e-9, err_msg=f"program {seed}")

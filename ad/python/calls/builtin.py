@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any, TypeVar
@@ -111,7 +112,7 @@ def _range(*args: Any) -> range | TracedRange:
 @replaces(list)
 def _list(items: Iterable[object] = ()) -> list[object]:
     rows = lists.usable_rows(items := generators.listed(items))
-    return lists.copy_of(rows) if rows and type(items) is list else allocated(list(iterate(items)))
+    return lists.copy_of(rows) if rows and type(items) in (list, deque) else allocated(list(iterate(items)))
 
 
 def pairs_of(given: Any = (), /, **named: object) -> list[tuple[object, object]]:

@@ -286,3 +286,19 @@ def test_a_length_without_a_bound_is_specialised_by_its_power_of_two():
     for x in (4.5, 20.5, 61.5, 62.5, 63.5, 100.5):
         assert jitted(x) == pytest.approx(f(x))
     assert jitted.compilations == 2
+
+
+@pytest.mark.parametrize("limit", [None, 5, 25])
+def test_a_list_made_of_a_deque_has_no_limit_and_leaves_it_alone(limit):
+    def f(x):
+        window, y = collections.deque([0.1 * k for k in range(18)], limit), x[0]
+        for i in range(60):
+            if y > -0.5:
+                window.append(y)
+            longer = list(window)
+            longer.append(x[1])
+            longer.append(2 * y)
+            y = np.sin(0.01 * sum(longer) + 0.1 * longer[0] * longer[-2] + 0.1 * window[-1] + i * x[1])
+        return y + len(window)
+
+    assert_same(fg.jit(fg.value_and_grad(f))(X), fg.value_and_grad(f)(X), rtol=1e-9)

@@ -1,5 +1,6 @@
 """Each covered function against SciPy's value and finite differences: plain, under vmap and under jit."""
 
+import contextlib
 import functools
 import importlib
 from pathlib import Path
@@ -82,7 +83,8 @@ def with_gradient(row):
 
 def check_batched(row):
     batch = [tree.map(lambda x, k=k: x * (1 - k / 64) if x.dtype.kind in "fc" else x, row.args) for k in range(2)]
-    value, gradient = fg.vmap(with_gradient(row))(*tree.map(lambda *x: np.stack(x), *batch))
+    with pytest.warns(fg.FallbackWarning) if row.loops else contextlib.nullcontext():
+        value, gradient = fg.vmap(with_gradient(row))(*tree.map(lambda *x: np.stack(x), *batch))
     for found, single, rtol in [
         (value, theirs(row), row.rtol),
         (gradient, lambda *args: with_gradient(row)(*args)[1], row.slope),
