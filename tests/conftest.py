@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(items):
     )
     turn, seen = zlib.crc32(b"".join(map(Path.read_bytes, sources))), collections.Counter()
     for item in items:
-        if item.get_closest_marker("sampled") and not any(map(item.get_closest_marker, ("slow", "gpu"))):
+        if item.get_closest_marker("sampled") and not any(map(item.get_closest_marker, ("slow", "gpu", "download"))):
             if (seen[item.function] + zlib.crc32(item.originalname.encode()) + turn) % 3:
                 item.add_marker(pytest.mark.slow)
             seen[item.function] += 1

@@ -293,7 +293,7 @@ def test_pair(outer, inside):
     # checkpoint records the step as jit does, but needs no compiler.
     recorded = fg.jit(reverse(step)) if fg.jit in (outer, inside) else reverse(fg.checkpoint(step))
     results = [reverse(step)(X), recorded(X)]
-    if custom_vjp in (outer, inside) and outer not in (second_order, custom_jvp):
+    if custom_vjp in (outer, inside) and outer not in (second_order, custom_jvp, switches):
         with pytest.raises(fg.TraceError, match="custom_vjp"):  # docs/derivatives.md, Custom rules
             fg.jvp(step, (X,), (DIRECTION,))
     else:

@@ -229,7 +229,7 @@ _own(np.cos, "fc", lambda _, x: -np.sin(x))
 _own(np.exp2, "f", lambda out, x: LN2 * out)
 _own(np.expm1, "f", lambda _, x: np.exp(x))
 _own(np.log2, "f", lambda _, x: 1 / (LN2 * x))
-_own(np.log10, "f", lambda _, x: 1 / (LN10 * x))
+_own(np.log10, "f", lambda _, x: (1 / LN10) / x)
 _own(np.log1p, "f", lambda _, x: 1 / (1 + x))
 _own(np.logaddexp, "f", lambda out, x, y: _softmax_weight(x, y, out, np.exp),
      lambda out, x, y: _softmax_weight(y, x, out, np.exp))

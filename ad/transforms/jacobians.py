@@ -68,7 +68,7 @@ def _differentiable(function: Differentiated) -> list[bool]:
 
 
 def _forward(function: Differentiated, flat: FlatFunction, holomorphic: bool) -> tuple[list[Value], Blocks]:
-    inputs, values = function.inputs.values, []
+    inputs, values = function.inputs.values, list[Value]()
 
     def push(*tangents: Value) -> list[Value]:
         outs, dots = jvp_flat(function.watched(flat), inputs, tangents)

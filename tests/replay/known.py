@@ -18,7 +18,7 @@ NUMPY = [
     (r"numpy\.(ndarray\.)?argsort", "value", "(?!.*(stable|merge))", "the order of equal elements is unspecified"),
     (r"numpy\.\w+", "value", r".*('empty'|where=(?!.*out=[nm]))", "it leaves memory uninitialised"),
     (r".*(floor_?div|divmod|round).*", "derivative", "", "the steps of the staircase are finer than the differences"),
-    (r"numpy\.log2?", "derivative", "test_umath_accuracy", "the slope at a subnormal number overflows"),
+    (r"numpy\.log(2|10)?", "derivative", "test_umath_accuracy", "the slope at a subnormal number overflows"),
     (r"numpy\.linalg\.svd", "derivative", ".*hermitian", "LAPACK changes the vectors' signs beside this matrix"),
     (r"numpy\.poly.*", "shape|dtype", r"\S+ (jvp|first)", "a zero that has a derivative is kept"),
     (r"numpy\.(ndarray\.)?dot", "lost error", ".*out=", "arguments count as C-ordered"),

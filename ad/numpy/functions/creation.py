@@ -161,7 +161,9 @@ def arange(
     if any(asvalue(x).dtype.kind == "c" for x in ends):
         raise TraceError(f"{user_line()} makes a range of complex numbers; write start + step * np.arange(n)")
     require(asvalue(step) != 0, lambda batch_index: ZeroDivisionError("division by zero"))
-    count = concrete(np.maximum(np.ceil(stop_gradient(asvalue((stop - start) / step))), 0), TO_COUNT)
+    steps = stop_gradient(asvalue((stop - start) / step))
+    has_underflowed = (steps == 0) & ~np.signbit(steps) & (stop_gradient(asvalue(stop - start)) != 0)
+    count = concrete(np.maximum(np.ceil(steps), has_underflowed), TO_COUNT)
     first, second = (asvalue(x).astype(kind) for x in (start, start + step))
     return first + np.arange(int(count)).astype(kind) * (second - first)
 

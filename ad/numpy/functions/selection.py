@@ -119,7 +119,7 @@ def ravel_multi_index(
     multi_index: Sequence[ArrayLike], dims: ShapeLike, mode: str | Sequence[str] = "raise", order: str = "C"
 ) -> Value | np.int64:
     modes = [mode] * len(multi_index) if isinstance(mode, str) else mode
-    axes = list(zip(multi_index, as_shape(dims), modes, strict=True))
+    axes = list(zip(np.broadcast_arrays(*map(asvalue, multi_index)), as_shape(dims), modes, strict=True))
     position: Value | np.int64 = np.int64(0)
     for index, length, own_mode in axes[::-1] if order == "F" else axes:
         index = confined(index, length, own_mode)
