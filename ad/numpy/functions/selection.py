@@ -122,9 +122,9 @@ def ravel_multi_index(
     axes = list(zip(np.broadcast_arrays(*map(asvalue, multi_index)), as_shape(dims), modes, strict=True))
     position: Value | np.int64 = np.int64(0)
     for index, length, own_mode in axes[::-1] if order == "F" else axes:
-        index = confined(index, length, own_mode)
-        _require_within(index, length, "invalid entry in coordinates array")
-        position = position * length + index
+        digit = confined(index, length, own_mode)
+        _require_within(digit, length, "invalid entry in coordinates array")
+        position = position * length + digit
     return position
 
 
