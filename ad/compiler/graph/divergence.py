@@ -1,7 +1,7 @@
 """What differs between the iterations of a loop, and whether that leaves SIMD lanes anything to gain."""
 
 from flatgrad.ad.core import is_inexact
-from flatgrad.ad.core.graph import Graph, Var, select
+from flatgrad.ad.core.graph import Graph, Var, select, variables
 from flatgrad.ad.core.types import Flags
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import loop, settled
@@ -22,8 +22,8 @@ def widest_varying(graph: Graph, flags: Flags) -> int:
 
 
 def _picked(graph: Graph, flags: Flags) -> tuple[int, int]:
-    """The number of elements that each lane must gather, scatter or compute by itself, and the arithmetic that
-    vectorises."""
+    """The number of elements that each lane must gather, scatter or compute by itself, and the floating-point work
+    that vectorises, comparisons and conversions included."""
     reached, picks, arithmetic = set(select(graph.inputs, flags)), 0, 0
     for node in graph.nodes:
         marks = [type(atom) is Var and atom in reached for atom in node.inputs]
@@ -40,7 +40,7 @@ def _picked(graph: Graph, flags: Flags) -> tuple[int, int]:
             picks += touched(node) * any(marks[1 + (node.primitive is scatter) :])
         elif isinstance(node.primitive, Elementwise) and node.primitive.cost > IN_VECTORS:
             picks += work([node]) * any(marks)
-        elif any(marks) and node.outputs and is_inexact(node.outputs[0].dtype):
+        elif any(marks) and any(is_inexact(var.dtype) for var in [*variables(node.inputs), *node.outputs]):
             arithmetic += work([node])
     return picks, arithmetic
 
