@@ -22,7 +22,7 @@ NUMPY = [
     (r"numpy\.linalg\.svd", "derivative", ".*hermitian", "LAPACK changes the vectors' signs beside this matrix"),
     (r"numpy\.poly.*", "shape|dtype", r"\S+ (jvp|first)", "a zero that has a derivative is kept"),
     (r"numpy\.(ndarray\.)?dot", "lost error", ".*out=", "arguments count as C-ordered"),
-    (r"numpy\.apply_along_axis", "failure", ".*insertion_ma", "a callback in NumPy's own package runs unconverted"),
+    (r"numpy\.apply_along_axis", "failure", "test_shape_base.py:25", "a callback from NumPy is not rewritten"),
     (r"numpy\.bincount", "failure", "test_deprecations", "a list of floats as the indices is deprecated"),
     (r"operator\.(mul|concat)", "lost error", "", "a traced number or array does not pass for a sequence's operand"),
     (r"operator\.[gs]etitem", "lost error|other error", r".*\[(\w+),\1,\1\] .*IndexError", "over 64 indices"),
