@@ -48,6 +48,11 @@ class Node(NamedTuple):
         return self.outputs[0].line if self.outputs else self.params.get("line")
 
     @property
+    def is_backward(self) -> bool:
+        """Whether it belongs to a backward pass."""
+        return self.line is not None and self.line.backward
+
+    @property
     def has_effect(self) -> bool:
         return self.primitive.effect or any(graph.has_effect for graph in self.graphs)
 
@@ -134,6 +139,18 @@ class Graph:
 
 def variables(atoms: Sequence[Atom]) -> list[Var]:
     return [atom for atom in atoms if type(atom) is Var]
+
+
+def backward_slice(
+    nodes: Sequence[Node], atoms: Sequence[Atom], through: Callable[[Node], bool] = lambda node: True
+) -> list[Node]:
+    """The nodes that the atoms depend on, in order. The search goes on only past those that satisfy ``through``."""
+    needed, found = set(variables(atoms)), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(variables(node.inputs) if through(node) else ())
+            found.append(node)
+    return found[::-1]
 
 
 def select(items: Sequence[T], flags: Flags) -> list[T]:

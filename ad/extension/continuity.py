@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 
-from flatgrad.ad.core.graph import Atom, Graph, Node, Var, variables
+from flatgrad.ad.core.graph import Atom, Graph, Node, Var, backward_slice, variables
 from flatgrad.ad.extension.kinds import COMPARISON, kind_of
 from flatgrad.ad.primitives.elementwise import Elementwise
 
@@ -47,11 +47,10 @@ class DefUse:
 
     def makers(self, atom: Atom, through: Container[str] | None = None) -> Iterator[Node]:
         """The backward slice of ``atom``. With ``through``, it is followed only across those primitives."""
-        needed = set(variables([atom]))
-        for node in reversed(self._graph.nodes):
-            if needed.intersection(node.outputs):
-                needed.update(variables(node.inputs) if through is None or node.primitive.name in through else ())
-                yield node
+        found = backward_slice(
+            self._graph.nodes, [atom], lambda node: through is None or node.primitive.name in through
+        )
+        return reversed(found)
 
     def is_smoothed(self, node: Node) -> bool:
         """Whether a kink feeds only powers of at least 2, as in ``abs(x) ** 2``, which have a continuous slope."""

@@ -22,6 +22,10 @@ def size(atom: Atom) -> int:
     return math.prod(atom.shape)
 
 
+def nbytes(atom: Atom) -> int:
+    return size(atom) * atom.dtype.itemsize
+
+
 def touched(node: Node) -> int:
     """The number of elements in the largest array that a node traverses."""
     if node.primitive in (scatter, update):

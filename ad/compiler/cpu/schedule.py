@@ -148,12 +148,12 @@ class CpuSchedule(Sequencer):
         return [allocation, *super().kernel(scan), ir.If(fails, super().kernel(kernel))]
 
     def _plain(self, kernel: Kernel, is_threaded: bool) -> list[Statement]:
-        whole = super().kernel(kernel)
         if kernel.size < 64 or not is_threaded:
-            return (self._is_large and kernel in self._outermost and self._of_any_length(kernel)) or whole
+            shared = self._is_large and kernel in self._outermost and self._of_any_length(kernel)
+            return shared or super().kernel(kernel)
         elements = Elements(kernel, self.checks)
         if elements.ordered or not elements.shape or elements.reduced[0]:
-            return whole
+            return super().kernel(kernel)
         length = elements.shape[0]
         size = -(-length // _CHUNKS)
         size += -size % 64 if len(elements.shape) == 1 else 0

@@ -230,7 +230,7 @@ class _Splitter:
 
     def _sum(self, node: Node) -> Elementwise:
         """The addition to use. In a backward pass it is ``accumulate``, which lets zero terms be dropped."""
-        is_derivative = node.outputs[0].dtype.kind in "fc" and node.line is not None and node.line.backward
+        is_derivative = node.outputs[0].dtype.kind in "fc" and node.is_backward
         return accumulate if is_derivative else add
 
     def _folding(self, combiner: Elementwise) -> Callable[..., Atom]:

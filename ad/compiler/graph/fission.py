@@ -10,7 +10,7 @@ from flatgrad.ad.compiler.graph.privatise import sink
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.core import ArrayType, state, zeros
 from flatgrad.ad.core.errors import SourceLine
-from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, variables
+from flatgrad.ad.core.graph import Atom, Graph, Node, Var, backward_slice, prune, variables
 from flatgrad.ad.core.shapes import reduce_sum, with_batch
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives import cost
@@ -73,13 +73,9 @@ class Fission:
                 reached.update(node.outputs)
         return found
 
-    def _ancestors(self, roots: Iterable[Node], results: Sequence[Atom] = ()) -> set[int]:
-        needed, found = set(variables(results)), set(map(id, roots))
-        for node in reversed(self.nodes):
-            if id(node) in found or not needed.isdisjoint(node.outputs):
-                found.add(id(node))
-                needed.update(variables(node.inputs))
-        return found
+    def _ancestors(self, roots: Sequence[Node], results: Sequence[Atom] = ()) -> set[int]:
+        read = [*results, *(atom for node in roots for atom in node.inputs)]
+        return set(map(id, [*roots, *backward_slice(self.nodes, read)]))
 
     def _moved(self) -> tuple[set[int], set[int]]:
         """The nodes that move before the recurrence, and those that move after it.

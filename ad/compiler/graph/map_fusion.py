@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from flatgrad.ad.compiler.graph.simplify import inlined
 from flatgrad.ad.compiler.graph.tiling_rules import RowTiles, TileAxes, tile_axes, tile_params
 from flatgrad.ad.core import state, type_of
-from flatgrad.ad.core.graph import Atom, Graph, Node, Var, stage, variables
+from flatgrad.ad.core.graph import Atom, Graph, Node, Var, backward_slice, stage, variables
 from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.core.shapes import reduce_sum, reshaped
 from flatgrad.ad.core.types import Shape, Value
@@ -18,15 +18,6 @@ from flatgrad.ad.primitives.control.calls import checkpointed
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
 
 _GROWTH = 4  # how many times larger than the forward map's results the arrays between the two maps may be
-
-
-def _ancestors(nodes: Sequence[Node], users: Sequence[Node]) -> list[Node]:
-    needed, found = {var for user in users for var in variables(user.inputs)}, []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(variables(node.inputs))
-            found.append(node)
-    return found[::-1]
 
 
 class _Fusion:
@@ -58,20 +49,23 @@ class _Fusion:
         is_sum = cut.result is None and node.primitive is reduce_sum and node.outputs[0].dtype.kind in "fc"
         return cut if cut.result == 0 or is_sum else None
 
+    def _is_sum(self, node: Node) -> bool:
+        return id(node) in self.cuts and self.cuts[id(node)].result is None
+
     def _is_backward(self, node: Node) -> bool:
         """Whether this is a map that could run on each element of the forward map right after it."""
         if node.primitive is not mapped or node.params["size"] != self.size or node.has_effect:
             return False
         shared, stacks = (set(variables(own)) for own in _operands(node))
         is_free = self.blocked.isdisjoint(shared | stacks) and self.rows.isdisjoint(shared)
-        return is_free and bool(node.line and node.line.backward) and not stacks.isdisjoint(self.forward.outputs)
+        return is_free and node.is_backward and not stacks.isdisjoint(self.forward.outputs)
 
     def result(self) -> Graph | None:
         if (backward := next(filter(self._is_backward, self.later), None)) is None:
             return None
-        sums = [node for node in self.later if id(node) in self.cuts and self.cuts[id(node)].result is None]
+        sums = list(filter(self._is_sum, self.later))
         for ends in ([*sums, backward], [backward]):
-            needed = _ancestors(self.later, ends)
+            needed = backward_slice(self.later, [atom for node in ends for atom in node.inputs])
             hoisted = [node for node in needed if id(node) not in self.cuts]
             if all(node.primitive.total for node in hoisted):
                 return self._spliced(hoisted, [node for node in needed if id(node) in self.cuts] + ends)
@@ -120,7 +114,7 @@ class _Fusion:
                     rows[node.outputs[0]] = node.primitive(*args, **params)
             return [rows[var] if var in is_sum else reshaped(rows[var], self._row(var, True)) for var in results]
 
-        is_sum = {node.outputs[0] for node in nodes if id(node) in self.cuts and self.cuts[id(node)].result is None}
+        is_sum = {node.outputs[0] for node in nodes if self._is_sum(node)}
         stacks = [reshaped(values[var], (self.size, *self._row(var, True))) for var in stacked]
         found = zip(run_map(element, stacks, self.size), results, strict=True)
         return [reduce_sum(x, axes=(0,)) if var in is_sum else reshaped(x, var.shape) for x, var in found]
@@ -141,14 +135,14 @@ def _fused(graph: Graph) -> Graph:
     graph = Graph(graph.inputs, nodes, graph.outputs)
     for position in reversed(range(len(nodes))):  # a fusion moves only what follows its forward map
         node = graph.nodes[position]
-        if node.primitive is mapped and node.params["size"] > 1 and not (node.line and node.line.backward):
+        if node.primitive is mapped and node.params["size"] > 1 and not node.is_backward:
             graph = _Fusion(graph, position).result() or graph
     return graph
 
 
 def with_fused_maps(graph: Graph) -> Graph:
     """For a graph whose calls have been inlined."""
-    if not any(node.primitive is mapped and node.line and node.line.backward for node in graph.walk()):
+    if not any(node.primitive is mapped and node.is_backward for node in graph.walk()):
         return graph
     with setting(state, "line", None):
         return inlined(_fused(graph))

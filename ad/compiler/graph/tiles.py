@@ -32,18 +32,14 @@ _THIN = 16  # an operand is thin if it is this many times smaller than the produ
 _DEEPEST = 6  # the longest chain of cheap operations that is recomputed
 
 
-def _bytes(atom: Atom) -> int:
-    return math.prod(atom.shape) * atom.dtype.itemsize
-
-
 def _choose_tiles(graph: Graph) -> RowTiles | None:
     """Choose the tiling from the largest array that is computed or scattered. None if nothing is large."""
     computed = [node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Elementwise)]
     scattered = [node.inputs[1] for node in graph.nodes if node.primitive is scatter]
-    largest = max([*(x for x in computed if len(x.shape) > 1), *scattered], key=_bytes, default=None)
-    if largest is None or _bytes(largest) < _LARGE:
+    largest = max([*(x for x in computed if len(x.shape) > 1), *scattered], key=cost.nbytes, default=None)
+    if largest is None or cost.nbytes(largest) < _LARGE:
         return None
-    length, best = largest.shape[0], min(_bytes(largest) // _TILE, _MOST)
+    length, best = largest.shape[0], min(cost.nbytes(largest) // _TILE, _MOST)
     counts = [n for n in range(_FEWEST, _MOST + 1) if length % n == 0]
     count = min(counts, key=lambda n: abs(math.log(n / best)), default=0)
     if best / _UNEVEN <= count <= best * _UNEVEN or length < 32 * best:
@@ -100,15 +96,15 @@ class _Rounds:
         first = int(node.primitive in (gather, scatter))
         own = [(a, k) for k, a in enumerate(node.inputs) if k >= first and type(a) is Var and a in self.cuts]
         if node.primitive is matmul:  # a thin operand must not make a large result be tiled by columns
-            own = [(a, k) for a, k in own if k == 0 or _THIN * _bytes(a) > _bytes(node.outputs[0])]
-        for atom, position in sorted(own, key=lambda pair: -_bytes(pair[0])):
+            own = [(a, k) for a, k in own if k == 0 or _THIN * cost.nbytes(a) > cost.nbytes(node.outputs[0])]
+        for atom, position in sorted(own, key=lambda pair: -cost.nbytes(pair[0])):
             if (axis := self.cuts[atom].result) is not None:
                 return tile_axes(node, position, axis, self.tiles)
         is_move = (node.primitive.view and node.primitive is not unfold) or node.primitive is shapes.concatenate
         if is_move or len(node.outputs) != 1:
             return None
-        largest = max([*node.inputs[first:], *node.outputs], key=_bytes)
-        if _bytes(largest) < _LARGE // 4 or not self.tiles.fit(largest.shape[0]):
+        largest = max([*node.inputs[first:], *node.outputs], key=cost.nbytes)
+        if cost.nbytes(largest) < _LARGE // 4 or not self.tiles.fit(largest.shape[0]):
             return None
         if isinstance(node.primitive, Elementwise):
             return along(node, 0) if node.outputs[0].shape[:1] == largest.shape[:1] else None
@@ -153,8 +149,8 @@ class _Rounds:
         nodes = self.tiled_nodes[at]
         ways = {var: self._cheap_way(var, axis) for var, axis in self._given(nodes) if axis is not None}
         kept, again = {var for var, (way, _) in ways.items() if not way}, list[Node]()
-        for var, (way, starts) in sorted(ways.items(), key=lambda item: sum(map(_bytes, item[1][1]))):
-            if is_less := sum(map(_bytes, starts - kept)) <= _bytes(var):
+        for var, (way, starts) in sorted(ways.items(), key=lambda item: sum(map(cost.nbytes, item[1][1]))):
+            if is_less := sum(map(cost.nbytes, starts - kept)) <= cost.nbytes(var):
                 again += way
             kept |= starts if is_less else {var}
         self.tiled_nodes[at] = list({id(node): node for node in [*again, *nodes]}.values())
@@ -186,13 +182,13 @@ class _Rounds:
         read = set(variables([a for node in nodes for a in node.inputs]))
         ends = (n.outputs[0] for n in nodes if n.primitive in (*COMBINERS, matmul))
         is_apart = any(out in read and self.cuts[out].result is not None for out in ends)
-        made = sum(_bytes(node.outputs[0]) for node in nodes if not node.primitive.view)
-        kept = sum(_bytes(var) for var in results if not self.graph.makers[var].primitive.view)
+        made = sum(cost.nbytes(node.outputs[0]) for node in nodes if not node.primitive.view)
+        kept = sum(cost.nbytes(var) for var in results if not self.graph.makers[var].primitive.view)
         # An untiled scatter would have been fused with the computation of its terms.
         kept += sum(
-            _bytes(var) for var in results for use, at in self.uses[var] if self._is_whole_scatter(use) and at == 1
+            cost.nbytes(var) for var in results for use, at in self.uses[var] if self._is_whole_scatter(use) and at == 1
         )
-        if any(node.primitive is scatter and _bytes(node.inputs[1]) >= _LARGE for node in nodes):
+        if any(node.primitive is scatter and cost.nbytes(node.inputs[1]) >= _LARGE for node in nodes):
             return True
         if any(self._is_windows(a) for node in nodes if node.primitive is matmul for a in node.inputs):
             return True

@@ -6,6 +6,7 @@ from flatgrad.ad.core import or_zeros, state, type_of
 from flatgrad.ad.core.graph import Graph, Node, Repeated, Stage, Staged, Var, select, spread, stage, variables
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, Value, Values
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control import min_cut
 from flatgrad.ad.primitives.elementwise import is_by_products, power
 from flatgrad.ad.primitives.indexing import gather, slice_
@@ -79,7 +80,9 @@ class Pullback:
             for node in trace.nodes
             if len(node.outputs) == 1 and _may_redo(node, free, costly)
         }
-        again = free | min_cut.recomputed([var for var in variables(reads) if var not in free], sources.get, _bytes)
+        again = free | min_cut.recomputed(
+            [var for var in variables(reads) if var not in free], sources.get, cost.nbytes
+        )
         needed, redone = dict.fromkeys(variables(reads)), []
         for node in reversed(trace.nodes):
             if (
@@ -118,10 +121,6 @@ def _is_costly(value: Value) -> bool:
         return False
     between = [own.most or 1 for own in state.traces if type(own) is Repeated and own.level > value.owner.level]
     return 8 * value.size > math.prod(between)
-
-
-def _bytes(var: Var) -> int:
-    return math.prod(var.shape) * var.dtype.itemsize
 
 
 def _may_redo(node: Node, free: set[Var], costly: set[Var]) -> bool:

@@ -85,7 +85,7 @@ def _suit_lanes(maps: Sequence[Node], bodies: dict[int, _MapBody]) -> bool:
     def is_wide(node: Node, totals: chains.Links) -> bool:
         if not isinstance(node.primitive, Elementwise) or node.outputs[0] in totals:
             return False
-        return any(math.prod(atom.shape) > WIDEST for atom in node.inputs)
+        return any(cost.size(atom) > WIDEST for atom in node.inputs)
 
     def has_wide_work(body: _MapBody) -> bool:
         nests = [node for node in body.graph.nodes if node.graphs]

@@ -1,6 +1,5 @@
 """SIMD rules for primitives. A value that differs between batch elements has one more axis, the last, for the lanes."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ from flatgrad.ad.core import Shape, shapes, type_of
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var
 from flatgrad.ad.core.shapes import broadcasted, reduce_sum, reshaped, transposed
 from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.control.loop import TapeDType
 from flatgrad.ad.primitives.elementwise import Elementwise, multiply, where
@@ -137,7 +137,7 @@ class Lanes:
             return reshaped(self.summed(graph, node.inputs[0], values, mask), atom.shape)
         if node and node.primitive is shapes.transpose:
             return transposed(self.summed(graph, node.inputs[0], values, mask), node.params["axes"])
-        if node and node.primitive in (multiply, matmul) and len(atom.shape) == 2 and math.prod(atom.shape) > 1:
+        if node and node.primitive in (multiply, matmul) and len(atom.shape) == 2 and cost.size(atom) > 1:
             a, b = node.inputs
             if node.primitive is matmul or (a.shape, b.shape) == ((atom.shape[0], 1), (1, atom.shape[1])):
                 depth = a.shape[1] * self.width

@@ -26,6 +26,7 @@ from flatgrad.ad.core import ArrayType, state, with_weak, zeros
 from flatgrad.ad.core.graph import Closure, Graph, Node, stage
 from flatgrad.ad.core.shapes import broadcasted, reshaped
 from flatgrad.ad.core.types import Shape, Value, Values
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.batching import Batch, batch_flat
 from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Iteration, run_loop
 from flatgrad.ad.primitives.effects import ErrorMaker, Guard, check
@@ -111,7 +112,7 @@ class Chunked:
         graph, captured = stage(lambda *at: f(*map(sweep.counter, at, sweep.lengths)), [INDEX] * len(sweep.lengths))
         self._closure, self._sweep = Closure(_naming_no_lane(graph), captured), sweep
         made = [var for node in graph.walk() if not (node.primitive.view or node.graphs) for var in node.outputs]
-        self._size = max(1, *(math.prod(atom.shape) for atom in [*made, *graph.outputs]))
+        self._size = max(1, *(cost.size(atom) for atom in [*made, *graph.outputs]))
 
     def __call__(self, chunk: Chunk) -> Values:
         return batch_flat(self._closure, chunk.indices, [True] * len(chunk.indices))[0]
