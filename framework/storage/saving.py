@@ -1,6 +1,7 @@
 """Trees in safetensors files."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -244,6 +245,9 @@ def load(path: PathLike, like: Tree = None, skip: str | Collection[str] = ()) ->
                 "it holds a whole run of fit, and like= matches none of its fields. Take load(path)['best_params'] or "
                 "['params'], and save that to a file of its own to load it with like= or skip="
             )
+        if _is_run(loaded) and dataclasses.is_dataclass(like) and not isinstance(like, type):
+            progress = {field.name for field in dataclasses.fields(like)} & {"history", "stopped", "unfinished"}
+            like = dataclasses.replace(like, **{name: loaded[name] for name in progress & loaded.keys()})
         if skip:
             return conform(skipping(loaded, like, skip, contents.description is None), like)
         if like is not None:

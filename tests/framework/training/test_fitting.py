@@ -308,3 +308,17 @@ def test_loading_a_run_as_parameters_points_to_its_field(tmp_path):
     assert_same(fg.load(path)["best_params"], run.best_params)
     with pytest.raises(ValueError, match=r"params.body: expected"):
         fg.load(path, like=fg.load(path) | {"params": params | {"body": np.ones(3)}})
+
+
+def test_a_run_of_another_length_is_a_template_for_a_checkpoint(tmp_path):
+    def trained(size=2, **options):
+        params = fg.ComponentArray(w=np.ones(size))
+        return fg.fit(lambda p, *_: np.sum(p.w**2), params, optim.adam(0.1), progress=False, **options)
+
+    run = trained(epochs=5, path=(path := tmp_path / "run.safetensors"))
+    loaded = fg.load(path, like=trained(epochs=1))
+    assert type(loaded) is type(run) and loaded.epoch == 5
+    assert_same([loaded.params, loaded.history["loss"]], [run.params, run.history["loss"]])
+    assert_same(trained(epochs=7, resume=loaded).params, trained(epochs=7).params)
+    with pytest.raises(ValueError, match=r"params.w: expected"):
+        fg.load(path, like=trained(size=3, epochs=1))
