@@ -8,7 +8,7 @@
 #define MINUS NAME(subtract)
 #define OF(x) NAME(of)(x, 0)
 #else
-#define SIZE(x) (BITS == 32 ? fabsf(x) : (T)fabs(x))
+#define SIZE(x) (BITS == 32 ? fabsf((f32)(x)) : (T)fabs(x))
 #define EQUAL(a, b) ((a) == (b))
 #define PLUS(a, b) ((a) + (b))
 #define MINUS(a, b) ((a) - (b))

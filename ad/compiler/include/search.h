@@ -13,8 +13,9 @@ FG_INLINE i64 NAME(extreme_position)(const T *x, i64 n, int is_max) {
     if (!wins || best != best) continue;
     T own[WIDTH];
     FG_SIMD for (int i = 0; i < WIDTH; i++) own[i] = x[start + i];
-    for (int j = WIDTH; j < BLOCK; j += WIDTH)
+    for (int j = WIDTH; j < BLOCK; j += WIDTH) {
       FG_SIMD for (int i = 0; i < WIDTH; i++) own[i] = NAME(beats)(x[start + j + i], own[i], is_max) ? x[start + j + i] : own[i];
+    }
     FG_UNROLL for (int half = WIDTH / 2; half; half /= 2)
       FG_SIMD for (int i = 0; i < half; i++) own[i] = NAME(beats)(own[half + i], own[i], is_max) ? own[half + i] : own[i];
     best = own[0], winner = start;
