@@ -21,6 +21,7 @@ from flatgrad.ad.core.libraries import Author, author, is_interface, is_library
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import is_foreign
+from flatgrad.ad.python.guards import settings
 from flatgrad.ad.python.guards.containers import Containers, members
 from flatgrad.ad.python.guards.provenance import is_followed, is_number, is_rebuilt, same_items
 from flatgrad.ad.python.memory.session import is_older
@@ -71,6 +72,12 @@ class DeepReads(Containers):
         self.identity_types: set[type] = set()  # the types of the objects whose identities may have been compared
         self.passed: set[int] = set()  # the ids of the objects that were built in place of arguments
         self._walked: dict[tuple[int, bool], object] = {}
+        self._settings, self._settings_read = settings.present(), set[settings.Setting]()
+
+    def read_setting(self, setting: settings.Setting | None) -> None:
+        if setting and setting not in self._settings_read:
+            self._settings_read.add(setting)
+            self.require(f"{self.script.constant(setting)}() == {self.script.constant(self._settings[setting])}")
 
     def look(
         self, things: Iterable[object], has_hooks: bool = True, opens: bool = False, moves_only: bool = False
@@ -84,6 +91,7 @@ class DeepReads(Containers):
         todo = [x for x in things if type(x) not in _NOTHING]
         while todo:
             x = todo.pop()
+            self.read_setting(settings.read_by(x))
             if type(x) in _NOTHING or id(x) in seen or (has_hooks and isinstance(x, type)):
                 continue
             seen.add(id(x))
@@ -215,6 +223,7 @@ class DeepReads(Containers):
 
     def finish(self) -> None:
         """Add the final guards. The trace's writes must have been undone first."""
+        self.is_single_use |= any(setting() != self._settings[setting] for setting in self._settings_read)
         constant = self.script.constant
         ours = {key: x for key, (x, is_ours) in self._fixed.items() if is_ours and type(x) is dict and _is_by_value(x)}
         if ours:

@@ -118,6 +118,8 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
         local.reads.look([args, kwargs], opens=True)
     if holds_unknown((args, kwargs)):
         return Text(*DeferredCall.of(function, *args, **kwargs))
+    if local.reads and any(isinstance(x, np.ndarray) for x in heap.reach([args, kwargs], heap.is_code)):
+        local.reads.read_setting(np.get_printoptions)
     if any(map(_is_unknown, heap.reach([args, kwargs], lambda x: heap.is_code(x) or not _is_shown(x)))):
         raise refuse("formats an object that holds traced values; format its attributes one by one")
     if any(is_subclass(x) and reaches_traced([x]) for x in tree.leaves(args)):

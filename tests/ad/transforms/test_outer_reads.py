@@ -1,5 +1,6 @@
 """A jitted function sees, on every call, the present state of all that it reads outside itself."""
 
+import decimal
 import gc
 import warnings
 from pathlib import Path
@@ -105,3 +106,47 @@ def test_a_new_lambda_on_each_call_leaks_no_libraries():
             assert apply(1.0, lambda v: v * 2) == 2
     gc.collect()
     assert MAPS.read_text().count("\n") - before < 1000
+
+
+TWO, THREE = decimal.Decimal(2), decimal.Decimal(3)
+
+
+def with_more_digits():
+    with decimal.localcontext() as context:
+        context.prec += 1
+        return TWO / THREE
+
+
+@pytest.mark.parametrize(
+    "number",
+    [
+        lambda: decimal.Decimal(1) / 3,
+        lambda: TWO / THREE,
+        lambda: -(1 / THREE),
+        lambda: TWO.sqrt(),
+        lambda: sum([TWO**9, THREE]),
+        lambda: decimal.getcontext().prec,
+        with_more_digits,
+        lambda: len(str(np.ones(1) / 3)),
+        lambda: len(f"{[np.ones(1) / 3]}"),
+        lambda: len(np.array2string(np.ones(1) / 3)),
+        lambda: np.get_printoptions()["precision"],
+    ],
+)
+def test_a_setting_that_a_library_reads_by_itself(number):
+    jitted = fg.jit(lambda x: x * float(number()), strict=True)
+    first = jitted(1.0)
+    with decimal.localcontext(prec=2), np.printoptions(precision=2):
+        assert jitted(1.0) == float(number()) != first
+    assert jitted(1.0) == first and jitted.compilations == 2
+
+
+def test_the_decimal_context_is_set_on_every_call():
+    @fg.jit
+    def third(x):
+        decimal.getcontext().prec = 3
+        return x * float(1 / THREE)
+
+    for _ in range(2):
+        with decimal.localcontext() as context:
+            assert third(1.0) == 0.333 and context.prec == 3
