@@ -4,6 +4,7 @@ Most use only the numbers, and wrap the result in the class. To tell whether a c
 *spies*: sample arrays that detect any use of the class's overrides. If one is used, NumPy's own Python runs with hooks.
 """
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from flatgrad.ad.python.memory.promotion import is_awake
 from flatgrad.ad.python.memory.unhooked import unhooked
 from flatgrad.ad.python.memory.views import is_subclass
 from flatgrad.ad.python.methods import is_staged, resolved
-from flatgrad.ad.python.rewriting import rewritten
+from flatgrad.ad.python.rewriting import HOOKS, rewritten
 from flatgrad.ad.python.subclasses.instances import (
     Function,
     has_traced,
@@ -205,6 +206,15 @@ class _Converter(tuple[Any, ...]):
         return arr if like is None or type(arr) is type(like) else wrapped(arr, like, None, bool(to_scalar))
 
 
+def _by_method(x: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Replaces ``_wrapfunc``, through which ``np.clip`` and others call a method, where NumPy has it in C."""
+    hooks, converter = HOOKS[is_staged()], _Converter([x])
+    if is_subclass(x):
+        with contextlib.suppress(TypeError):  # its method has other parameters than ndarray's
+            return hooks.call(hooks.attribute(x, name))(*args, **kwargs)
+    return converter.wrap(hooks.call(hooks.attribute(*converter.as_arrays(False, "convert"), name))(*args, **kwargs))
+
+
 def function_call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(ufunc := getattr(function, "__self__", function), np.ufunc):
         return ufunc_call(ufunc, "__call__" if ufunc is function else function.__name__, args, kwargs)
@@ -212,6 +222,8 @@ def function_call(function: Function, args: Sequence[Any], kwargs: dict[str, Any
         return resolved(ufunc)(*args, **kwargs)
     if getattr(function, "__name__", None) == "_array_converter":
         return _Converter(args)
+    if getattr(function, "__name__", None) == "_wrapfunc" and not hasattr(function, "__code__"):
+        return _by_method(*args, **kwargs)
     operands = parts_of([*args, *kwargs.values()])
     if not hasattr(function, "_implementation") or not (asked := overriding(operands, "__array_function__")):
         return by_default(function, args, kwargs)
