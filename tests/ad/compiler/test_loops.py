@@ -167,6 +167,24 @@ def test_a_loop_raises_the_error_of_its_first_iteration():
         jitted(x, places)
 
 
+def test_a_later_iteration_that_never_ends_does_not_hide_an_error():
+    def f(x):
+        out = np.zeros(len(x))
+        for i in range(len(x)):
+            left, steps = x[i], 0
+            while left != 0:
+                left, steps = left - 1, steps + 1
+            assert steps < 10, "too far"
+            out[i] = steps
+        return out
+
+    jitted, x = fg.jit(f, strict=True), np.full(400, 5.0)
+    assert jitted(x) == pytest.approx(x) and "in parallel" in str(jitted.explain(x))
+    x[3], x[5] = 50, np.nan
+    with pytest.raises(AssertionError, match="too far"):
+        jitted(x)
+
+
 def test_a_loop_that_fails_leaves_the_writes_that_python_makes():
     def f(x, out):
         for i in range(len(x)):

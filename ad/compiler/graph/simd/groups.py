@@ -19,6 +19,7 @@ from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.branch import branch, run_cond
 from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
+from flatgrad.ad.primitives.effects import check, is_anonymous
 from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 from flatgrad.ad.primitives.products import matmul
@@ -142,10 +143,11 @@ def _run(node: Node, body: _MapBody, width: int, args: Values, budget: int) -> l
     stacks.append(np.arange(groups * width).reshape(groups, width) if width else numbers)
     others = [position for position in range(len(graph.outputs)) if position not in summed]
     starts = [type_of(graph.outputs[position]) for position in summed]
+    guard = next((own for own in graph.walk() if own.primitive is check and is_anonymous(own.params)), None)
 
     def group(own: Values, totals: Values) -> list[Value]:
         is_real = TABLE["less"](own[-1], counter(size)) if width and size % width else None
-        interpreter = MaskedInterpreter(own[-1], body.links, is_real)
+        interpreter = MaskedInterpreter(own[-1], body.links, is_real, guard)
         outs = interpreter.run(graph, [*args[:count], *own[:-1], *totals], None)
         for k in others:
             if width and not is_tape(outs[k]):

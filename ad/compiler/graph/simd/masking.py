@@ -22,6 +22,7 @@ from flatgrad.ad.primitives.reductions import reduce_max, reduce_min
 Mask = Value | None  # None is every lane
 _AND, _OR, _NOT, _LESS = (TABLE[name] for name in ("bitwise_and", "bitwise_or", "invert", "less"))
 WIDEST = 256  # size of a per-element array that fills the vectors by itself
+_PATIENCE = 2**22
 _SELECTED = 8  # elements up to which choosing between a whole old and new array is cheaper than masking its writes
 
 
@@ -49,10 +50,14 @@ def _numbered(error: ErrorMaker, own_axes: int, batch_index: Shape, *values: int
 class MaskedInterpreter:
     """``numbers`` holds the batch index of each lane, or a single index to run without lanes. The values in ``totals``
     have no lanes, since only their sum over the batch is needed. Lanes outside ``is_real``
-    repeat the last batch element: they run like it, but add nothing to the totals."""
+    repeat the last batch element: they run like it, but add nothing to the totals.
 
-    def __init__(self, numbers: Value, totals: chains.Links, is_real: Mask) -> None:
-        self.is_real = is_real
+    A lane that has left a loop waits for the others, so a loop that never ends would hide an earlier lane's failure.
+    After ``_PATIENCE`` iterations it therefore fails the check ``guard``, which has jit keep the loop's order.
+    """
+
+    def __init__(self, numbers: Value, totals: chains.Links, is_real: Mask, guard: Node | None) -> None:
+        self.is_real, self.guard = is_real, guard
         self.numbers, self.totals, self.lanes = numbers, totals, Lanes(numbers.shape[0] if numbers.shape else 0)
         self.kept: chains.Links = {}  # results that must equal their operand in the inactive lanes
 
@@ -167,6 +172,8 @@ class MaskedInterpreter:
 
         def masked(i: Value, carry: Values, x: Values) -> Iteration:
             *own, alive, iterations = carry
+            if self.guard and node.params["most"] is None and not reverse and go_differs:
+                check(_LESS(i, counter(_PATIENCE)), **self.guard.params | {"batch_axes": 0})
             running = _AND(alive, _LESS(i, limit)) if reverse else alive
             go, new, y = iteration(i, own, x, running)
             alive = alive if reverse else _AND(_AND(alive, go), _LESS(TABLE["add"](i, counter(1)), limit))
