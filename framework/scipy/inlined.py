@@ -33,7 +33,7 @@ _NAMES = {
     "special": "jvp yvp ivp kvp h1vp h2vp",
     "stats": """moment skew kurtosis describe variation zscore zmap gzscore sem gmean hmean gstd iqr
         median_abs_deviation trim_mean circmean circvar circstd entropy pearsonr linregress ttest_1samp ttest_ind
-        ttest_rel chisquare wasserstein_distance gaussian_kde rv_continuous rv_discrete""",
+        ttest_rel chisquare gaussian_kde rv_continuous rv_discrete""",
 }
 # Distributions that families.py lacks. Those not listed special-case some value of a shape parameter, or call C.
 _DISTRIBUTIONS = """anglit arcsine betaprime bradford burr burr12 dgamma dweibull exponnorm exponpow exponweib

@@ -30,13 +30,13 @@ NUMPY = [
     (r"numpy\.einsum", "failure", ".*optimize=.*out=|.*out=.*optimize=", "only with optimize is out cast unsafely"),
 ]
 SCIPY = [
-    (r"scipy\.integrate\.quad", "value", ".* result 1:", "the estimate of the error is that of our rule"),
+    (r"scipy\.integrate\.(dbl)?quad", "value|dtype", ".* result 1:", "the estimate of the error is that of our rule"),
     (r"scipy\.integrate\.quad", "value", "test_quadpack.py:145 ", "off by 8e-10, within the tolerance of 1.5e-8"),
     (r"scipy\.stats\.multinomial\..*", "derivative", "", "off the simplex SciPy replaces the last probability"),
     (r"scipy\.special\.rel_entr", "derivative", "test_basic.py:4656", "the slope overflows before it meets the step"),
     (r"scipy\.sparse\.dia_matrix", "lost error", "test_sparsetools", "a traced array has the machine's byte order"),
     (r"scipy\.interpolate\.RegularGridInterpolator", "lost error", "test_rgi.py:76", "the solver is not used"),
-    (r"scipy\.signal\.tf2ss", "failure", "test_ltisys.py:346", "a ragged array of objects is not traced"),
+    (r"scipy\.signal\.tf2ss", "failure", "test_ltisys.py:3(46|57)", "a ragged array of objects is not traced"),
     (
         r"scipy\.special\.(beta|gamma)|scipy\.stats\.(cauchy|dweibull|loglaplace)\..*",
         "derivative",
@@ -80,6 +80,31 @@ SCIPY = [
     (r"scipy\.stats\.gaussian_kde\..*", "dtype", "", "long doubles are not traced"),
     (r"scipy\.sparse\.\w+\.(getnnz|__pow__)", "value", "", "which zeros are stored cannot depend on values"),
     (r"scipy\.sparse\.block_diag", "lost error", "test_construct.py:759", "SciPy fails on a block that is a flat list"),
+    (r"scipy\.sparse\.diags_array", "shape", "test_graph_laplacian", "the replay reads SciPy's DOK array as a dict"),
+    (r"scipy\.sparse\.dok_matrix\.toarray", "failure", "test_base.py:3201", "the replay has made floats of indices"),
+    (r"scipy\.sparse\.rand", "value", "test_construct.py:822", "it seeds a new generator from the system"),
+    (r"scipy\.integrate\.odeint", "lost error", "test_integrate.py:78", "Dfun is not called"),
+    (
+        r"scipy\.integrate\.solve_ivp",
+        "shape|value|derivative",
+        r"test_ivp.py:(1(108|261) .* result 0|12(14|34) .* result 1):",
+        "our solvers take other steps, and agree within the tolerances",
+    ),
+    (r"scipy\.linalg\.eig", "value", "test_decomp.py:431 .* result 1:", "an eigenvector's sign is unspecified"),
+    (
+        r"scipy\.signal\.detrend",
+        "value",
+        r"test_signaltools.py:46\d\d integers",
+        "a residual of 0 comes out as rounding",
+    ),
+    (r"scipy\.special\.expm1", "value", "test_basic.py:2[78]", "at complex infinities it is NumPy's expm1"),
+    (r"scipy\.stats\.poisson_binom\..*", "shape|failure", "test_discrete_basic", "SciPy's pickle of it is incomplete"),
+    (
+        r"scipy\.stats\.powerlaw\.fit",
+        "derivative",
+        "test_distributions.py:296",
+        "SciPy replaces a loc of 0 by a constant",
+    ),
 ]
 
 

@@ -383,16 +383,14 @@ def through_library(function: Any, args: Sequence[object], kwargs: Mapping[str, 
     streams.will_draw(kwargs[name])
     if not needs_stream(kwargs[name]):
         return NotImplemented
-    if (
-        getattr(function, "__name__", None) == "rvs"
-        and hasattr(owner := function.__self__, "_parse_args")
-        and hasattr(owner, "pdf")
-    ):
+    # A distribution with an rvs of its own may do more than shift and scale its draws.
+    if getattr(function, "__qualname__", None) == "rv_generic.rvs" and hasattr(owner := function.__self__, "pdf"):
+        count = owner.numargs + 2
         shapes, loc, scale = owner._parse_args(
-            *args, **{key: x for key, x in kwargs.items() if key not in (name, "size")}
+            *args[:count], **{key: x for key, x in kwargs.items() if key not in (name, "size")}
         )
         if is_traced_data([loc, scale]):
-            size = _shape(kwargs.get("size"), loc, scale, *shapes) or None
+            size = _shape(args[count] if args[count:] else kwargs.get("size"), loc, scale, *shapes) or None
             return through_library(function, shapes, {name: kwargs[name], "size": size}) * scale + loc
     others = {key: x for key, x in kwargs.items() if key != name}
     return Drawing(kwargs[name]).on_host(

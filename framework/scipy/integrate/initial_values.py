@@ -156,9 +156,14 @@ def odeint(
     """LSODA handles stiff problems automatically, so this always uses the stiff solver."""
 
     def f(time: Array, y: Array, _: None) -> Array:
-        return _slope(as_written(func)(*((time, y) if tfirst else (y, time)), *args), y)
+        slope = asarray(as_written(func)(*((time, y) if tfirst else (y, time)), *args))
+        if slope.size != y.size:
+            raise RuntimeError(f"func returns {slope.size} values, but y0 has {y.size}")
+        return slope.reshape(-1)
 
-    times = asarray(t, np.float64)
+    times, start = asarray(t, np.float64), _vector(y0, 0)
+    if not times.size:
+        return np.zeros((0, len(start)))
     options: Params = {
         "rtol": _ODEINT_TOLERANCE if rtol is None else rtol,
         "atol": _ODEINT_TOLERANCE if atol is None else atol,
@@ -167,4 +172,4 @@ def odeint(
         "dtmax": hmax or None,
     }
     span = (times[0], times[-1])
-    return ode.solve(f, _vector(y0, 0), span, solver=ode.Rodas4(), saveat=times, max_steps=_MOST_STEPS, **options).u
+    return ode.solve(f, start, span, solver=ode.Rodas4(), saveat=times, max_steps=_MOST_STEPS, **options).u

@@ -104,6 +104,8 @@ def call(self: Interpolant, xi: ArrayLike, method: str | None = None, nu: Sequen
     else:
         knots, table = _fitted(grid, table, [k] * len(grid))
         orders = [0] * len(grid) if nu is None else nu
+        if np.shape(orders) != (len(grid),):
+            raise ValueError(f"{user_line()}: nu must hold one order for each of the {len(grid)} axes, not {nu}")
         taps = [_spline_taps(t, k, at, n) for t, at, n in zip(knots, columns, orders, strict=True)]
         only = [(np.zeros(inside.shape, np.int64), np.ones(inside.shape))]
         y = weighted_sum(table, [own if len(x) > 1 else only for own, x in zip(taps, grid, strict=True)])

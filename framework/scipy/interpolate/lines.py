@@ -7,10 +7,11 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import moveaxis
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_public
+from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method
 from flatgrad.scipy.interpolate import bsplines
 from flatgrad.scipy.interpolate.samples import Interpolant, interval, placed, samples
-from flatgrad.scipy.operands import check, doubles, pick, trailing
+from flatgrad.scipy.operands import check, doubles, inexact, pick, trailing
 
 _DEGREES = {"zero": 0, "slinear": 1, "quadratic": 2, "cubic": 3}
 _STEPS = ("nearest", "nearest-up", "previous", "next")
@@ -40,8 +41,8 @@ def interp1d(
         raise NotImplementedError(f"{user_line()}: {kind} is unsupported: Use fitpack routines for other types.")
     return Proxy(
         si.interp1d,
-        x=to_public(points),
-        y=to_public(moveaxis(values, 0, axis)),
+        x=to_public(converted(points, inexact(x).dtype)),
+        y=to_public(converted(moveaxis(values, 0, axis), inexact(y).dtype)),
         axis=axis,
         bounds_error=not extrapolates if bounds_error is None else bounds_error,
         fill_value=fill_value,
@@ -80,4 +81,7 @@ def call(self: Interpolant, x: ArrayLike) -> Array:
     elif not isinstance(fill, str):
         low, high = fill if isinstance(fill, tuple) and len(fill) == 2 else (fill, fill)
         y = np.where(below, doubles(low), np.where(above, doubles(high), y))
+    if self._kind != "spline":
+        operands = [self.y, self.x, x] if self._kind == "linear" else [self.y]
+        y = converted(y, np.result_type(*(inexact(own).dtype for own in operands)))
     return to_public(placed(y, at.ndim, axis))

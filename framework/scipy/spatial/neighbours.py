@@ -54,6 +54,8 @@ def query(
     distance_upper_bound: Scalar = np.inf,
     workers: int = 1,
 ) -> tuple[Array, Array]:
+    if k is None:
+        raise ValueError(f"{user_line()}: k must be an integer or a sequence of integers")
     points, at, ranks = doubles(self.data), doubles(x), np.arange(1, k + 1) if np.ndim(k) == 0 else np.asarray(k)  # type: ignore[operator]
     if at.shape[-1:] != points.shape[1:]:
         raise ValueError(f"{user_line()}: x must consist of vectors of length {self.m} but has shape {at.shape}")

@@ -146,7 +146,7 @@ class _Bound:
 
     def rvs(self, random_state: object) -> Value:
         """SciPy's draws of the standard form, shifted and scaled."""
-        if self.is_discrete or self.dist.name == "vonmises":  # vonmises wraps its draws around the circle
+        if self.is_discrete or type(self.dist).rvs is not ss.rv_continuous.rvs:  # as for draws on a circle
             raise unsupported(self.label)
         shapes = (x.shape for x in (self.loc, self.scale, *self.shapes))
         size = np.broadcast_shapes(*shapes, () if self.size is None else self.size)

@@ -126,3 +126,41 @@ def test_an_ode_sees_the_jumps_of_an_interpolant(kind):
 
     area = scipy.integrate.quad(table, 0, 2.5, points=[1, 2])[0]
     np.testing.assert_allclose(fg.grad(end)(1.0), 2.5 * table(2.5) - area, rtol=1e-5)
+
+
+@modes
+def test_the_wasserstein_distance_where_the_samples_share_values(mode):
+    """Every value has to move up, so the distance is the difference of the means."""
+    slopes = mode(fg.grad(stats.wasserstein_distance, (0, 1)))(np.arange(3.0), np.array([3.0, 1.0, 2.0]))
+    np.testing.assert_allclose(slopes, np.repeat([[-1 / 3], [1 / 3]], 3, 1))
+    distance = mode(lambda w: fg.jvp(lambda w: stats.wasserstein_distance(X, [2, 9], w, [3, 1]), (w,), (w,))[0])
+    assert distance(X) == pytest.approx(stats.wasserstein_distance(X, [2, 9], X, [3, 1]))
+    with pytest.raises(ValueError, match="non-negative"):
+        distance(X - 1.5)
+
+
+def test_a_loguniform_distribution_over_the_range_of_floats():
+    def f(x):
+        wide = stats.loguniform(1e-200, 1e200)
+        return wide.cdf(x), wide.pdf(x), wide.ppf(x / 5), wide.isf(x / 5)
+
+    np.testing.assert_allclose(fg.jit(f, strict=True)(X), f(X), rtol=1e-11)
+
+
+@pytest.mark.parametrize("family", [stats.gamma, stats.wrapcauchy, stats.vonmises])
+def test_draws_with_a_traced_location(family):
+    def f(loc, rng):
+        return family.rvs(0.5, loc, 2.0, 5, random_state=rng)
+
+    found, expected = (g(-100.0, np.random.default_rng(0)) for g in (fg.jit(f, strict=True), f))
+    np.testing.assert_allclose(found, expected)
+
+
+@pytest.mark.parametrize("kind", ["linear", "previous", "quadratic"])
+@pytest.mark.parametrize("dtypes", ["fff", "ffd", "dff", "fdf", "fFf"])
+def test_the_dtype_of_interp1d(kind, dtypes):
+    def f(x, y, at):
+        return interpolate.interp1d(x, y, kind)(at)
+
+    args = [X.astype(dtype) for dtype in dtypes]
+    assert fg.jit(f, strict=True)(*args).dtype == f(*args).dtype
