@@ -83,11 +83,11 @@ SCIPY = [
     (r"scipy\.sparse\.diags_array", "shape", "test_graph_laplacian", "the replay reads SciPy's DOK array as a dict"),
     (r"scipy\.sparse\.dok_matrix\.toarray", "failure", "test_base.py:3201", "the replay has made floats of indices"),
     (r"scipy\.sparse\.rand", "value", "test_construct.py:822", "it seeds a new generator from the system"),
-    (r"scipy\.integrate\.odeint", "lost error", "test_integrate.py:78", "Dfun is not called"),
+    (r"scipy\.integrate\.odeint", "lost error", "test_integrate.py:(78|815)", "Dfun is not called"),
     (
         r"scipy\.integrate\.solve_ivp",
         "shape|value|derivative",
-        r"test_ivp.py:(1(108|261) .* result 0|12(14|34) .* result 1):",
+        r"test_ivp.py:(1(108|148|261) .* result 0|12(14|34) .* result 1):",
         "our solvers take other steps, and agree within the tolerances",
     ),
     (r"scipy\.linalg\.eig", "value", "test_decomp.py:431 .* result 1:", "an eigenvector's sign is unspecified"),
@@ -97,6 +97,7 @@ SCIPY = [
         r"test_signaltools.py:46\d\d integers",
         "a residual of 0 comes out as rounding",
     ),
+    (r"scipy\.stats\.describe", "failure", "test_stats.py:6252", "np.ma.power needs a 0-d array from np.where"),
     (r"scipy\.special\.expm1", "value", "test_basic.py:2[78]", "at complex infinities it is NumPy's expm1"),
     (r"scipy\.stats\.poisson_binom\..*", "shape|failure", "test_discrete_basic", "SciPy's pickle of it is incomplete"),
     (
