@@ -299,7 +299,7 @@ class Routine(NamedTuple):
     @property
     def is_foreign(self) -> bool:
         """Whether it calls a host library, and so cannot run on a GPU."""
-        return self.header in ("lapack.h", "fourier.h", "draws.h")
+        return self.header in ("lapack.h", "fourier.h", "draws.h", "special.h")
 
 
 class Primitive:

@@ -15,6 +15,7 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives import incomplete
 from flatgrad.ad.primitives.elementwise import Elementwise, Partial, scale
+from flatgrad.ad.primitives.scipy_routines import SpecialFunction
 
 SPECIAL: dict[str, Elementwise] = {}
 PARTS: dict[str, list[Elementwise]] = {}
@@ -31,7 +32,7 @@ def scipy_function(name: str) -> np.ufunc:
 
 
 def _row(name: str, *partials: Partial, **c: str) -> Elementwise:
-    row = Elementwise(lambda *args: scipy_function(name)(*args), *partials, name=name, cost=16, **c)  # type: ignore[arg-type]
+    row = SpecialFunction(lambda *args: scipy_function(name)(*args), *partials, name=name, cost=16, **c)  # type: ignore[arg-type]
     return SPECIAL.setdefault(name, row)
 
 

@@ -303,6 +303,8 @@ class _Lowering:
         routine = node.primitive.routine(*map(type_of, operands), **node.params)
         if routine is not None and not has_arithmetic(routine.dtype):
             routine = None
+        if routine and isinstance(node.primitive, Elementwise):
+            operands = [view.broadcast(results[0].shape) for view in operands]
         scratch = [self.new(ArrayType((-(-routine.scratch // 8),), INDEX.dtype))] if routine and routine.scratch else []
         return CallStep(node, routine, [self.contiguous(view) for view in operands], results + scratch)
 

@@ -76,6 +76,37 @@ def test_compiled_formulas_at_extremes(dtype):
         np.testing.assert_allclose(found, expected, rtol=2000 * info.eps, atol=info.tiny, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_scipys_own_c_gives_the_values_of_its_ufuncs(dtype):
+    rng, ufuncs = np.random.default_rng(0), [getattr(sp, name) for name, row in SPECIAL.items() if not row.c]
+    ufuncs = [f for f in ufuncs if isinstance(f, np.ufunc)]
+    x = rng.permuted(np.tile([-3.5, -1, 0, 2, 40, np.nan, *rng.uniform(0, 1, 24)], (4, 1)), axis=1)
+
+    def everything(x, n):
+        plain = [f(*x[: f.nin]) for f in ufuncs if "d" * f.nin + "->d" in f.types or f is sp.wofz]
+        with_degree = [f(n, *x[1 : f.nin]) for f in ufuncs if f.types[0][0] in "lp"]
+        return [*plain, *with_degree, sp.jv(x[0, :5, None], x[1]), sp.i0(x[:0])]
+
+    jitted, args = fg.jit(everything, strict=True), (x.astype(dtype), rng.integers(0, 9, (3, 1)))
+    exact = everything(args[0].astype(float), args[1])  # some of SciPy's float32 loops lose two digits
+    for found, like, expected in zip(jitted(*args), everything(*args), exact, strict=True):
+        np.testing.assert_allclose(found, expected.astype(like.dtype), rtol=4 * np.finfo(like.dtype).eps, strict=True)
+    assert "back to Python" not in str(jitted.explain(*args))
+
+
+def test_special_functions_in_a_loop_and_on_threads():
+    def f(x):
+        total = 1.0
+        for own in x[:50]:
+            total = sp.gammaln(total + own) ** 2 + sp.i0e(total)
+        return total + np.sum(sp.log_ndtr(x) + sp.voigt_profile(x, 1.0, 0.5))
+
+    both, x = fg.jit(fg.value_and_grad(f), strict=True), np.linspace(0.1, 1, 100_003)
+    assert_same(both(x), (f(x), fg.grad(f)(x)))
+    assert "back to Python" not in str(both.explain(x))
+
+
 def test_integers_and_weak_scalars_promote_as_in_scipy():
     check_compiled(lambda n, x: (sp.gammaln(n), sp.xlogy(2, x)), (np.arange(1, 4), X.astype(np.float32) ** 2), False)
 

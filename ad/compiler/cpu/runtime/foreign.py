@@ -1,17 +1,17 @@
-"""Native code that a CPU program calls: SciPy's BLAS and LAPACK, NumPy's FFTs and draws, our vector maths."""
+"""Native code that a CPU program calls: SciPy's BLAS, LAPACK and special functions, NumPy's FFTs and draws,
+and our vector maths."""
 
 import ctypes
 import functools
 import re
 from collections.abc import Iterable
-from ctypes import c_char_p, c_void_p, py_object
 
 import numpy as np
 
 from flatgrad.ad.compiler.cpu.runtime import toolchain
 from flatgrad.ad.compiler.render.text import Source, c_type
 from flatgrad.ad.core import Routine
-from flatgrad.ad.primitives import draws, fourier
+from flatgrad.ad.primitives import draws, fourier, scipy_routines
 
 _CALLS_VECTOR_MATHS = re.compile(r"fg_(sin|cos|tan|power|power_below|fmod|remainder|floor_divide)_f(\d+)")
 
@@ -19,10 +19,7 @@ _CALLS_VECTOR_MATHS = re.compile(r"fg_(sin|cos|tan|power|power_below|fmod|remain
 def _from_scipy(name: str) -> int:
     from scipy.linalg import cython_blas, cython_lapack
 
-    capsule = (cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name]
-    name_of = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
-    return pointer_in(capsule, name_of(capsule))
+    return scipy_routines.address_of((cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name])
 
 
 @functools.cache
@@ -48,11 +45,15 @@ def _draws(dtype: np.dtype) -> list[int]:
     return draws.numpys_functions() or []
 
 
+def _special(dtype: np.dtype) -> list[int]:
+    return scipy_routines.table()
+
+
 def bind(library: ctypes.CDLL, routines: Iterable[Routine]) -> None:
     """Fill in the table of each header that these routines come from."""
     for header, dtype in {(routine.header, routine.dtype) for routine in routines if routine.is_foreign}:
         name = header.removesuffix(".h")
-        words = {"lapack": _lapack, "fourier": _fourier, "draws": _draws}[name](dtype)
+        words = {"lapack": _lapack, "fourier": _fourier, "draws": _draws, "special": _special}[name](dtype)
         (ctypes.c_size_t * len(words)).in_dll(library, f"fg_{name}_{c_type(dtype)}")[:] = [*words]
 
 
