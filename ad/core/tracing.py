@@ -287,7 +287,10 @@ class Routine(NamedTuple):
     contiguous, then to ``scratch`` bytes if it asks for any, then with ``integers``.
 
     With ``cost_of_item``, in operations, the first integer counts independent items. Each operand and result then has
-    an equal part for each, so threads can share them."""
+    an equal part for each, so threads can share them.
+
+    With ``is_widened`` it takes and gives double precision, whatever the node has. With ``failure``, the text of a
+    LinAlgError, its last result is a flag for each item, which is false if that error is due."""
 
     header: str
     name: str
@@ -295,11 +298,13 @@ class Routine(NamedTuple):
     integers: tuple[int, ...] = ()
     scratch: int = 0
     cost_of_item: int = 0
+    is_widened: bool = False
+    failure: str = ""
 
     @property
     def is_foreign(self) -> bool:
         """Whether it calls a host library, and so cannot run on a GPU."""
-        return self.header in ("lapack.h", "fourier.h", "draws.h", "special.h")
+        return self.header in ("lapack.h", "fourier.h", "draws.h", "special.h", "spectra.h")
 
 
 class Primitive:

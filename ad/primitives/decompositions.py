@@ -10,6 +10,7 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, Shape, Value, Values, VjpResults
 from flatgrad.ad.primitives.effects import in_batch, require
+from flatgrad.ad.primitives.numpy_routines import decomposing
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import (
     Stacked,
@@ -161,6 +162,9 @@ class QR(Decomposition):
 
     def evaluate(self, a: np.ndarray, complete: bool) -> list[Value]:
         return list(np.linalg.qr(a, "complete" if complete else "reduced"))
+
+    def routine(self, a: ArrayType, complete: bool) -> Routine | None:
+        return decomposing("qr", "qr_r_raw", a, int(complete))
 
     def infer(self, a: ArrayType, complete: bool) -> list[ArrayType]:
         *stack, m, n = a.shape

@@ -1,16 +1,15 @@
 """The discrete Fourier transforms, along the last axis unless their name says otherwise."""
 
-import ctypes
 import functools
 import math
 import re
-from ctypes import POINTER, c_char, c_int, c_void_p
 
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Routine
 from flatgrad.ad.core.shapes import Linear
 from flatgrad.ad.core.types import Flags, Value, Values
+from flatgrad.ad.primitives.numpy_routines import has_loops
 from flatgrad.ad.primitives.products import swap
 
 # The normalisation under which the inverse transform is the adjoint.
@@ -21,24 +20,9 @@ _MANY = 6  # the least number of signals for which SIMD across signals pays
 _SHORT, _LONGEST_IN_LANES, _LONGEST = 128, 1024, 2**20
 
 
-class UfuncObject(ctypes.Structure):
-    """The start of NumPy's PyUFuncObject."""
-
-    _fields_ = (
-        ("header", c_char * object.__basicsize__),
-        ("counts", c_int * 3),
-        ("identity", c_int),
-        ("functions", POINTER(c_void_p)),
-        ("data", POINTER(c_void_p)),
-        ("ntypes", c_int),
-    )
-
-
 def _is_known(ufunc: np.ufunc) -> bool:
-    """Whether the ufunc maps rows to rows, and the fields around its loop pointers have the layout of UfuncObject."""
-    fields = UfuncObject.from_address(id(ufunc))
-    is_laid_out = (*fields.counts, fields.ntypes) == (ufunc.nin, ufunc.nout, ufunc.nargs, ufunc.ntypes)
-    return is_laid_out and bool(fields.functions) and bool(re.fullmatch(r"\(\w\),\(\)->\(\w\)", ufunc.signature or ""))
+    """Whether the ufunc maps rows to rows."""
+    return has_loops(ufunc) and bool(re.fullmatch(r"\(\w\),\(\)->\(\w\)", ufunc.signature or ""))
 
 
 @functools.cache

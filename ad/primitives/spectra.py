@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, or_zeros
+from flatgrad.ad.core import ArrayType, Routine, or_zeros
 from flatgrad.ad.core.forward_slice import SliceCotangents
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 from flatgrad.ad.primitives import degenerate
@@ -23,6 +23,7 @@ from flatgrad.ad.primitives.decompositions import (
     require_unused_completion,
 )
 from flatgrad.ad.primitives.effects import barrier
+from flatgrad.ad.primitives.numpy_routines import decomposing
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import Stacked, diagonal, triangle
 
@@ -204,6 +205,9 @@ class Eigh(_Spectral):
     def evaluate(self, a: np.ndarray, lower: bool, inner: bool = False) -> list[Value]:
         return list(np.linalg.eigh(a, "L" if lower else "U"))
 
+    def routine(self, a: ArrayType, lower: bool, inner: bool = False) -> Routine | None:
+        return decomposing("eigh", "eigh_lo" if lower else "eigh_up", a)
+
     def infer(self, a: ArrayType, lower: bool, inner: bool = False) -> list[ArrayType]:
         return [ArrayType(a.shape[:-1], np.finfo(a.dtype).dtype), a]
 
@@ -255,6 +259,9 @@ class SVD(_Spectral):
 
     def evaluate(self, a: np.ndarray, full: bool = False, inner: bool = False) -> list[Value]:
         return list(np.linalg.svd(a, full))
+
+    def routine(self, a: ArrayType, full: bool = False, inner: bool = False) -> Routine | None:
+        return decomposing("svd", "svd_f" if full else "svd_s", a, int(full))
 
     def infer(self, a: ArrayType, full: bool = False, inner: bool = False) -> list[ArrayType]:
         *stack, m, n = a.shape
@@ -330,6 +337,9 @@ class Spectrum(Stacked):
 
     def evaluate(self, a: np.ndarray, **params: object) -> Value:
         return self.function(a, **params)
+
+    def routine(self, a: ArrayType, lower: bool | None = None) -> Routine | None:
+        return decomposing(self.name, "svd" if lower is None else "eigvalsh_lo" if lower else "eigvalsh_up", a)
 
     def infer(self, a: ArrayType, **params: object) -> ArrayType:
         return self.whole.infer(a, **params)[self.whole.values_at]

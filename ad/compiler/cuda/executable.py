@@ -15,7 +15,7 @@ from flatgrad.ad.compiler.cuda.runner import Runner
 from flatgrad.ad.compiler.graph.preparing import prepared
 from flatgrad.ad.compiler.kernels.fuse import fuse
 from flatgrad.ad.compiler.kernels.lower import lower
-from flatgrad.ad.compiler.kernels.program import CallStep, View, walk
+from flatgrad.ad.compiler.kernels.program import View
 from flatgrad.ad.compiler.target import GPU
 from flatgrad.ad.core import Value, is_weak
 from flatgrad.ad.core.device import Resident, is_cupy, to_cpu, to_gpu
@@ -64,9 +64,6 @@ class CompiledForGpu:
 
     def _build(self, disabled: set[str]) -> None:
         self.program = fuse(lower(self._prepared.graph, self._prepared.captured, self.donations))
-        for step in walk(self.program.body.steps):
-            if isinstance(step, CallStep) and step.routine and step.routine.is_foreign:
-                step.routine = None
         self.code, self._new_outputs = CudaCode(self.program, disabled), self.program.new_outputs
 
     @functools.cached_property

@@ -35,7 +35,7 @@ from flatgrad.ad.primitives.control.loop import INDEX, loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.draws import draw
 from flatgrad.ad.primitives.effects import barrier, check
-from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, has_arithmetic
+from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, cast, has_arithmetic
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.windows import unfold
@@ -212,14 +212,16 @@ class _Lowering:
             return [target]
         if primitive is draw and self.for_cpu and draw.routine(*map(type_of, node.inputs), **node.params):
             words, sample = self.claim(node, 0, whole=True), self.new(node.outputs[1])
-            self.add(self.call(node, [words, *map(self.view, node.inputs[1:])], [words, sample]))
+            self.call(node, [words, *map(self.view, node.inputs[1:])], [words, sample])
             return [words, sample]
         operands = [self.view(atom) for atom in node.inputs]
         if (view := self.rearranged(node, operands)) is not None:
             return [view]
         results = [self.new(var) for var in node.outputs]
-        for step in self.steps(node, operands, results) or [self.call(node, operands, results)]:
+        for step in (steps := self.steps(node, operands, results) or ()):
             self.add(step)
+        if not steps:
+            self.call(node, operands, results)
         return results
 
     def concatenated(self, node: Node) -> View:
@@ -299,14 +301,32 @@ class _Lowering:
             return [ProductStep(a, b, results[0]) if results[0].size else Step()]
         return [operations.check(node, operands)] if primitive is check else None
 
-    def call(self, node: Node, operands: list[View], results: list[View]) -> CallStep:
+    def call(self, node: Node, operands: list[View], results: list[View]) -> None:
+        """Add a call of the node's C routine or, if it has none for this target, of the host."""
         routine = node.primitive.routine(*map(type_of, operands), **node.params)
-        if routine is not None and not has_arithmetic(routine.dtype):
-            routine = None
-        if routine and isinstance(node.primitive, Elementwise):
+        if routine is None or not has_arithmetic(routine.dtype) or (routine.is_foreign and not self.for_cpu):
+            return self.add(CallStep(node, None, list(map(self.contiguous, operands)), results))
+        if isinstance(node.primitive, Elementwise):
             operands = [view.broadcast(results[0].shape) for view in operands]
-        scratch = [self.new(ArrayType((-(-routine.scratch // 8),), INDEX.dtype))] if routine and routine.scratch else []
-        return CallStep(node, routine, [self.contiguous(view) for view in operands], results + scratch)
+
+        def widened(view: View) -> View:
+            dtype = np.promote_types(view.dtype, np.float64) if routine.is_widened else view.dtype
+            return view if dtype == view.dtype else self.new(ArrayType(view.shape, dtype))
+
+        def convert(sources: list[View], targets: list[View]) -> None:
+            for source, target in zip(sources, targets, strict=True):
+                if source is not target:
+                    self.add(operations.apply(cast, [source], target))
+
+        given, made = list(map(widened, operands)), list(map(widened, results))
+        flags = [self.new(ArrayType(routine.integers[:1], np.dtype(bool)))] if routine.failure else []
+        scratch = [self.new(ArrayType((-(-routine.scratch // 8),), INDEX.dtype))] if routine.scratch else []
+        convert(operands, given)
+        self.add(CallStep(node, routine, list(map(self.contiguous, given)), [*made, *flags, *scratch]))
+        for ok in flags:
+            params = {"error": lambda batch_index: np.linalg.LinAlgError(routine.failure), "batch_axes": 0}
+            self.add(operations.check(Node(check, [Var(type_of(ok))], params, []), [ok]))
+        convert(made, results)
 
     def untransposed(self, constants: Sequence[View], body: Graph) -> list[View]:
         """Copy transposed matrices once, before a body whose products would otherwise transpose them in every

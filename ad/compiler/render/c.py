@@ -204,7 +204,7 @@ class Renderer:
 
     def routine(self, call: CallStep, arrays: list[str]) -> list[str]:
         assert call.routine is not None
-        header, name, dtype, integers, scratch, _ = call.routine
+        header, name, dtype, integers, scratch, *_ = call.routine
         if scratch:
             arrays[-1] = f"fg_scratch({arrays[-1]})"
         return [f"fg_{name}_{self.source.include(header, dtype)}({', '.join([*arrays, *map(str, integers)])});"]

@@ -1,4 +1,4 @@
-"""Compiled code calls LAPACK and NumPy's FFTs with no return to Python."""
+"""Compiled code calls LAPACK and NumPy's FFTs and decompositions with no return to Python."""
 
 import numpy as np
 import pytest
@@ -54,3 +54,44 @@ def test_a_failed_factorisation_is_an_error(no_python):
     for f, message in [(np.linalg.cholesky, "not positive definite"), (np.linalg.inv, "Singular")]:
         with pytest.raises(np.linalg.LinAlgError, match=message):
             fg.jit(lambda a, f=f: f(a))(np.ones((150, 150)))
+
+
+def decomposed(a):
+    square = a[..., : min(a.shape[-2:]), : min(a.shape[-2:])]
+    eigen = [(np.linalg.eigh(square, side), np.linalg.eigvalsh(square, side)) for side in "LU"]
+    singular = np.linalg.svd(a), np.linalg.svd(a, full_matrices=False), np.linalg.svdvals(a)
+    return eigen, singular, [np.linalg.qr(a, mode) for mode in ("reduced", "complete", "r")]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("dtype", "fdFD")
+@pytest.mark.parametrize("shape", [(1, 1), (5, 3), (2, 3, 2, 6), (1003, 3, 3), (64, 40)])
+def test_small_decompositions_are_numpys_bit_for_bit(no_python, shape, dtype):
+    parts = np.random.default_rng(0).normal(size=(2, *shape))
+    a, jitted = (parts[0] + 1j * parts[1] if dtype in "FD" else parts[0]).astype(dtype), fg.jit(decomposed)
+    for found, expected in zip(fg.tree.leaves(jitted(a)), fg.tree.leaves(decomposed(a)), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("f", [np.linalg.svd, np.linalg.svdvals, np.linalg.eigh, np.linalg.eigvalsh])
+@pytest.mark.parametrize("count", [1, 3001])
+def test_a_decomposition_that_does_not_converge_raises_as_in_numpy(f, count):
+    a, jitted = np.ones((count, 4, 4)), fg.jit(f, strict=True)
+    a[count // 2] = np.nan
+    with pytest.raises(np.linalg.LinAlgError) as expected:
+        f(a)
+    with pytest.raises(np.linalg.LinAlgError, match=str(expected.value)):
+        jitted(a)
+    assert np.isfinite(jitted(np.ones_like(a))[0]).all()
+
+
+def test_a_decomposition_is_not_made_for_a_batch_element_that_skips_it():
+    def f(a):
+        total = 0.0
+        while total < a[0, 0]:
+            total += np.linalg.svdvals(a)[0] / 10
+        return total
+
+    a = np.random.default_rng(0).uniform(1, 2, (200, 3, 3))
+    a[::7] = np.nan
+    np.testing.assert_allclose(fg.jit(fg.vmap(f), strict=True)(a), list(map(f, a)))

@@ -1,17 +1,17 @@
-"""Native code that a CPU program calls: SciPy's BLAS, LAPACK and special functions, NumPy's FFTs and draws,
-and our vector maths."""
+"""Native code that a CPU program calls: SciPy's BLAS, LAPACK and special functions, NumPy's FFTs,
+decompositions and draws, and our vector maths."""
 
 import ctypes
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from flatgrad.ad.compiler.cpu.runtime import toolchain
 from flatgrad.ad.compiler.render.text import Source, c_type
 from flatgrad.ad.core import Routine
-from flatgrad.ad.primitives import draws, fourier, scipy_routines
+from flatgrad.ad.primitives import draws, fourier, numpy_routines, scipy_routines
 
 _CALLS_VECTOR_MATHS = re.compile(r"fg_(sin|cos|tan|power|power_below|fmod|remainder|floor_divide)_f(\d+)")
 
@@ -32,28 +32,19 @@ def _lapack(dtype: np.dtype) -> list[int]:
     return [_from_scipy("sdcz"["fdFD".index(dtype.char)] + name) for name in ("potrf", "getrf", "trsm")]
 
 
-def _fourier(dtype: np.dtype) -> list[int]:
-    words = []
-    for ufunc in fourier.numpys_loops():
-        position = [types[1] for types in ufunc.types].index(dtype.char)  # the second operand is the real factor
-        fields = fourier.UfuncObject.from_address(id(ufunc))
-        words += [fields.functions[position], (fields.data and fields.data[position]) or 0]
-    return words
-
-
-def _draws(dtype: np.dtype) -> list[int]:
-    return draws.numpys_functions() or []
-
-
-def _special(dtype: np.dtype) -> list[int]:
-    return scipy_routines.table()
+_TABLES: dict[str, Callable[[np.dtype], list[int]]] = {
+    "lapack": _lapack,
+    "special": lambda dtype: scipy_routines.table(),
+    "fourier": lambda dtype: numpy_routines.table(fourier.numpys_loops(), 1, dtype),  # its real factor
+    "spectra": lambda dtype: numpy_routines.table(numpy_routines.linalg_ufuncs(), 0, dtype),
+    "draws": lambda dtype: draws.numpys_functions() or [],
+}
 
 
 def bind(library: ctypes.CDLL, routines: Iterable[Routine]) -> None:
     """Fill in the table of each header that these routines come from."""
-    for header, dtype in {(routine.header, routine.dtype) for routine in routines if routine.is_foreign}:
-        name = header.removesuffix(".h")
-        words = {"lapack": _lapack, "fourier": _fourier, "draws": _draws, "special": _special}[name](dtype)
+    for name, dtype in {(own.header.removesuffix(".h"), own.dtype) for own in routines if own.is_foreign}:
+        words = _TABLES[name](dtype)
         (ctypes.c_size_t * len(words)).in_dll(library, f"fg_{name}_{c_type(dtype)}")[:] = [*words]
 
 

@@ -56,8 +56,9 @@ class Lanes:
         if (result := self._by_rule(node, args)) is not None:
             return [result]
         flags = list(map(has_lanes, args, node.inputs))
-        if node.primitive.routine(*map(type_of, node.inputs), **node.params) is None:
-            raise UnsuitedError  # a host call might raise on the contents of inactive lanes
+        routine = node.primitive.routine(*map(type_of, node.inputs), **node.params)
+        if routine is None or routine.failure:
+            raise UnsuitedError  # it might raise on the contents of inactive lanes
         inputs = [Var(type_of(atom)) for atom in node.inputs]
         stacks = [lanes_first(arg) if flag else arg for arg, flag in zip(args, flags, strict=True)]
         graph = Graph(inputs, [node._replace(inputs=inputs)], node.outputs)
