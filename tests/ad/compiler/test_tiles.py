@@ -129,7 +129,11 @@ def blocks_agree(seed):
         return sum(np.sum(np.sin(own[-1])) for own in made)
 
     both = fg.value_and_grad(f, (0, 1, 2))
-    for found, expected in zip(on_numpy(both, *args), fg.tree.leaves(both(*args)), strict=True):
+    value, slopes = both(*args)
+    rounding = 64 * np.finfo(float).eps * max(np.abs(slope).max() for slope in slopes)
+    for found, expected in zip(on_numpy(both, *args), [value, *slopes], strict=True):
+        if max(np.abs(found).max(), np.abs(expected).max()) < rounding:
+            continue  # its terms cancel, as in the mean of m - m.mean(0), and each way leaves its own rounding
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10 * np.abs(expected).max(), err_msg=f"seed {seed}")
     return bool(maps(graph_of(both, *args)))
 
