@@ -39,9 +39,11 @@ class Compiled:
     A ``weak`` argument is a Python number. ``donations`` maps an output to the argument that it overwrites.
     """
 
-    def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
+    def __init__(
+        self, closure: Closure, weak: Sequence[bool], donations: dict[int, int], is_exported: bool = False
+    ) -> None:
         self.closure, self.weak, self.donations = closure, weak, donations
-        graph, captured = prepared(closure, Target(toolchain.vector_bytes()))
+        graph, captured = prepared(closure, Target(toolchain.vector_bytes(), is_exported=is_exported))
         self.program = fuse(lower(graph, captured, donations, for_cpu=True), for_cpu=True)
         with_wide_flags(self.program)
         self.code = CpuCode(self.program, toolchain.vector_bytes())

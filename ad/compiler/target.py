@@ -12,6 +12,7 @@ SMALL_IN_LOOP = 4096  # elements up to which a GPU runs a whole loop in one kern
 class Target(NamedTuple):
     vector_bytes: int  # of a SIMD register
     is_gpu: bool = False
+    is_exported: bool = False  # then nothing can trace again after a miss
 
 
 GPU = Target(0, is_gpu=True)

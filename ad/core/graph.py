@@ -56,6 +56,14 @@ class Node(NamedTuple):
     def has_effect(self) -> bool:
         return self.primitive.effect or any(graph.has_effect for graph in self.graphs)
 
+    @property
+    def may_raise(self) -> bool:
+        """Whether it may fail by itself, with no check."""
+        if not self.primitive.raises:
+            return False
+        routine = self.primitive.routine(*map(type_of, self.inputs), **self.params)
+        return routine is None or bool(routine.failure)
+
     def with_graphs(self, change: Callable[["Graph"], "Graph"]) -> "Node":
         """The node with this change made to each of its graphs."""
         return self._replace(params={**self.params, "graphs": tuple(map(change, self.graphs))}) if self.graphs else self

@@ -322,6 +322,7 @@ class Primitive:
     effect = False  # it is kept, and kept in order, even if nothing reads its results
     always_staged = False  # like an effect, it enters a graph even when all its operands are constants
     total = False  # it cannot fail, so it may run where the program would have skipped it
+    raises = False  # as NumPy computes it, it raises on some values
     cheap = False  # computing it again costs no more than saving it
     view = False  # it only rearranges its operand
     # A rule for kinks: given its differentiated result, an equal value with a better derivative (primitives/kinks.py).

@@ -10,7 +10,6 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, Shape, Value, Values, VjpResults
 from flatgrad.ad.primitives.effects import in_batch, require
-from flatgrad.ad.primitives.numpy_routines import decomposing
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import (
     Stacked,
@@ -23,6 +22,7 @@ from flatgrad.ad.primitives.solves import (
     triangle,
     triangular_solve,
 )
+from flatgrad.ad.primitives.ufunc_loops import decomposing
 
 _HALVINGS, _BLOCK = 2, 120  # the recursion depth and least block size of the blocked Cholesky pullback
 
@@ -77,6 +77,7 @@ def require_unused_completion(q: Value, k: int, g: Value | None, advice: str) ->
 class Decomposition(Stacked):
     """``(a, *settings) -> factors``. Both modes are derived from ``push``, and neither factorises again."""
 
+    raises = True
     multiple = True
 
     def push(self, *args: Any, **params: Any) -> list[Value]:

@@ -101,6 +101,7 @@ class Eigvals(Stacked):
     The vectors are computed only for a derivative, and differentiated only for a second one.
     """
 
+    raises = True
     name = "eigvals"
 
     def evaluate(self, a: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, Routine
 from flatgrad.ad.core.shapes import Linear
 from flatgrad.ad.core.types import Flags, Value, Values
-from flatgrad.ad.primitives.numpy_routines import has_loops
 from flatgrad.ad.primitives.products import swap
+from flatgrad.ad.primitives.ufunc_loops import has_loops
 
 # The normalisation under which the inverse transform is the adjoint.
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}

@@ -9,13 +9,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad.core import or_zeros
+from flatgrad.ad.core import ArrayType, Routine, or_zeros
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
-from flatgrad.ad.primitives import incomplete
+from flatgrad.ad.primitives import incomplete, ufunc_loops
 from flatgrad.ad.primitives.elementwise import Elementwise, Partial, scale
-from flatgrad.ad.primitives.scipy_routines import SpecialFunction
 
 SPECIAL: dict[str, Elementwise] = {}
 PARTS: dict[str, list[Elementwise]] = {}
@@ -31,8 +30,13 @@ def scipy_function(name: str) -> np.ufunc:
     return getattr(scipy.special, name)
 
 
+class _Ufunc(Elementwise):
+    def routine(self, *types: ArrayType) -> Routine | None:
+        return ufunc_loops.special(self.name, types, self.infer(*types))
+
+
 def _row(name: str, *partials: Partial, **c: str) -> Elementwise:
-    row = SpecialFunction(lambda *args: scipy_function(name)(*args), *partials, name=name, cost=16, **c)  # type: ignore[arg-type]
+    row = _Ufunc(lambda *args: scipy_function(name)(*args), *partials, name=name, cost=16, **c)  # type: ignore[arg-type]
     return SPECIAL.setdefault(name, row)
 
 

@@ -23,9 +23,9 @@ from flatgrad.ad.primitives.decompositions import (
     require_unused_completion,
 )
 from flatgrad.ad.primitives.effects import barrier
-from flatgrad.ad.primitives.numpy_routines import decomposing
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import Stacked, diagonal, triangle
+from flatgrad.ad.primitives.ufunc_loops import decomposing
 
 Part = TypeVar("Part", Value, Value | None)
 Mask = Value | np.bool_
@@ -331,6 +331,8 @@ def _away_from_zero(s: Value, rates: Value) -> Value:
 
 class Spectrum(Stacked):
     """The eigenvalues or singular values alone. The vectors are computed only for a derivative."""
+
+    raises = True
 
     def __init__(self, name: str, whole: _Spectral, function: Callable[..., Value]) -> None:
         self.name, self.whole, self.function = name, whole, function

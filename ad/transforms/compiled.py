@@ -364,8 +364,7 @@ class Jitted(Generic[P, T]):
         outputs = [export.Port(path, number) for path, number in results if number is not None]
         if len({port.number for port in outputs}) < len(entry.compiled.program.outputs):
             raise TraceError(f"{user_line()} exports a function whose result is no tree of arrays of fixed shapes")
-        own = entry.compiled
-        own = Compiled(own.closure, own.weak, {}) if own.donations else own
+        own = Compiled(entry.compiled.closure, entry.compiled.weak, {}, is_exported=True)
         export.write(Path(folder), name, own, inputs, outputs, binding.indices)
 
     def __reduce__(self) -> str | tuple[object, ...]:

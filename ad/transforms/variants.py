@@ -93,6 +93,7 @@ class Variant:
         is_on_gpu = any(type(value) is Resident for value in [*closure.captured, *values[len(inputs.values) :]])
         require_one_device(call.args, call.kwargs, is_on_gpu)
         effects = {node.primitive for node in closure.graph.walk() if node.primitive.effect}
+        effects |= {check for node in closure.graph.walk() if node.may_raise}
         donations = (
             {}
             if self.is_guarded

@@ -15,10 +15,7 @@ from flatgrad.ad.primitives.control.branch import branch, run_cond
 from flatgrad.ad.primitives.control.implicit import ConvergenceError
 from flatgrad.ad.primitives.control.loop import TRUE, Iteration, loop, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
-from flatgrad.ad.primitives.decompositions import Decomposition
 from flatgrad.ad.primitives.effects import Guard, check, example_error, host_call
-from flatgrad.ad.primitives.eigen import Eigvals
-from flatgrad.ad.primitives.spectra import Spectrum
 
 # Numerical failures that Python and SciPy report as a plain ValueError or RuntimeError.
 _MESSAGES = re.compile(
@@ -45,14 +42,8 @@ def _is_numerical_check(node: Node) -> bool:
     return node.primitive is check and not isinstance(node.params["error"], Guard) and is_numerical(example_error(node))
 
 
-def _needs_finite(node: Node) -> bool:
-    """Whether the node is a decomposition without a C routine, which calls NumPy and so raises on NaN."""
-    is_decomposition = isinstance(node.primitive, Decomposition | Spectrum | Eigvals)
-    return is_decomposition and not node.primitive.routine(*map(type_of, node.inputs), **node.params)
-
-
 def _may_fail(graph: Graph) -> bool:
-    return any(_is_numerical_check(node) or _needs_finite(node) or node.primitive is host_call for node in graph.walk())
+    return any(_is_numerical_check(node) or node.may_raise or node.primitive is host_call for node in graph.walk())
 
 
 def _while_ok(ok: Value, node: Node, run: Callable[[], Values]) -> Values:
@@ -118,8 +109,8 @@ def _flagged(graph: Graph, args: Values, ok: Value = TRUE) -> list[Value]:
             ok = ok & np.all(operands[0])
         elif node.primitive is check:
             check(operands[0] | ~ok, *operands[1:], **node.params)
-        elif node.graphs or node.has_effect or node.primitive is host_call or _needs_finite(node):
-            ok = ok & np.all(np.isfinite(operands[0])) if _needs_finite(node) else ok
+        elif node.graphs or node.has_effect or node.primitive is host_call or node.may_raise:
+            ok = ok & np.all(np.isfinite(operands[0])) if node.may_raise else ok
             ok, *results = _while_ok(ok, node, functools.partial(_nested, node, operands))
             values.update(zip(node.outputs, results, strict=True))
         else:

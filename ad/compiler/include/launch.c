@@ -87,7 +87,7 @@ static int execute(plan *p, object *callback, char **addresses) {
   if (thread) PyEval_RestoreThread(thread);
   free(atomic_exchange(&idle_arena, arena));
   if (status && !own.interrupted) Py_DecRef(PyObject_CallFunction(callback, "iLL", status, 0LL, (i64)&c.public.report));
-  return !status;
+  return !status && !PyErr_Occurred(); /* a loop of SciPy's may have set one, under its errstate */
 }
 
 /* self is (plan, callback, the arguments of np.empty for each result, objects to keep alive). Returns the tuple of

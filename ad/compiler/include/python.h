@@ -31,6 +31,7 @@ long PyList_Size(object *);
 object *PyList_GetItem(object *, long);
 object *PyObject_GenericGetDict(object *, void *);
 void PyErr_Clear(void);
+object *PyErr_Occurred(void);
 object *PyErr_NoMemory(void);
 int PyErr_CheckSignals(void);
 int PyGILState_Ensure(void);

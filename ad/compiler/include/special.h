@@ -1,28 +1,33 @@
-/* SciPy's special functions, through the C interface of scipy.special.cython_special. They compute in double
-   precision, and take one more argument, a flag of Cython's. A routine's name has a letter for each operand: x for a
-   number of type T, and n for an integer. */
+/* SciPy's special functions, by the loops of its ufuncs. A routine's name gives the number of operands. It takes those
+   and the result, their common length, the loop's row, and the size of an element of each. */
 
-void *NAME(special)[1024]; /* filled in by foreign.py */
+struct { /* filled in by foreign.py */
+  void (*loop)(char **arrays, const i64 *lengths, const i64 *strides, void *data);
+  void *data;
+} NAME(special)[2048];
 
-#define EACH(result, types, ...) \
-  for (i64 i = 0; i < count; i++) out[i] = ((result (*)types)NAME(special)[row])(__VA_ARGS__, 0)
-#define ROUTINE(name, ...) FG_FUNCTION void NAME(special_##name)(__VA_ARGS__, T *out, i64 count, i64 row)
+#define RUN(arrays, ...) NAME(special)[row].loop((char **)arrays, &count, (i64[]){__VA_ARGS__}, NAME(special)[row].data)
 
-#if IS_COMPLEX
-ROUTINE(x, const T *a) { EACH(c128, (c128, int), a[i]); }
-#else
-ROUTINE(x, const T *a) { EACH(f64, (f64, int), a[i]); }
-ROUTINE(xx, const T *a, const T *b) { EACH(f64, (f64, f64, int), a[i], b[i]); }
-ROUTINE(xxx, const T *a, const T *b, const T *c) { EACH(f64, (f64, f64, f64, int), a[i], b[i], c[i]); }
-ROUTINE(xxxx, const T *a, const T *b, const T *c, const T *d) {
-  EACH(f64, (f64, f64, f64, f64, int), a[i], b[i], c[i], d[i]);
+FG_FUNCTION void NAME(special_1)(const void *a, void *out, i64 count, i64 row, i64 i, i64 j) {
+  const void *arrays[] = {a, out};
+  RUN(arrays, i, j);
 }
-ROUTINE(nx, const i64 *n, const T *a) { EACH(f64, (i64, f64, int), n[i], a[i]); }
-ROUTINE(nxx, const i64 *n, const T *a, const T *b) { EACH(f64, (i64, f64, f64, int), n[i], a[i], b[i]); }
-ROUTINE(nxxx, const i64 *n, const T *a, const T *b, const T *c) {
-  EACH(f64, (i64, f64, f64, f64, int), n[i], a[i], b[i], c[i]);
-}
-#endif
 
-#undef EACH
-#undef ROUTINE
+FG_FUNCTION void NAME(special_2)(const void *a, const void *b, void *out, i64 count, i64 row, i64 i, i64 j, i64 k) {
+  const void *arrays[] = {a, b, out};
+  RUN(arrays, i, j, k);
+}
+
+FG_FUNCTION void NAME(special_3)(const void *a, const void *b, const void *c, void *out, i64 count, i64 row, i64 i, i64 j,
+                                 i64 k, i64 l) {
+  const void *arrays[] = {a, b, c, out};
+  RUN(arrays, i, j, k, l);
+}
+
+FG_FUNCTION void NAME(special_4)(const void *a, const void *b, const void *c, const void *d, void *out, i64 count, i64 row,
+                                 i64 i, i64 j, i64 k, i64 l, i64 m) {
+  const void *arrays[] = {a, b, c, d, out};
+  RUN(arrays, i, j, k, l, m);
+}
+
+#undef RUN

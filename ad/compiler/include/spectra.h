@@ -2,7 +2,7 @@
    precision. A loop takes its arrays, the lengths of its axes, and their strides: first from one matrix to the next in
    each array, and then within each. */
 
-struct { /* filled in by foreign.py, in the order of numpy_routines.py */
+struct { /* filled in by foreign.py, in the order of ufunc_loops.py */
   void (*loop)(char **arrays, const i64 *lengths, const i64 *strides, void *data);
   void *data;
 } NAME(spectra)[10];

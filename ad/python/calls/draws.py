@@ -390,6 +390,7 @@ def through_library(function: Any, args: Sequence[object], kwargs: Mapping[str, 
             *args[:count], **{key: x for key, x in kwargs.items() if key not in (name, "size")}
         )
         if is_traced_data([loc, scale]):
+            require(to_value(scale) >= 0, lambda batch_index: ValueError("rvs needs a scale of at least 0"))
             size = _shape(args[count] if args[count:] else kwargs.get("size"), loc, scale, *shapes) or None
             return through_library(function, shapes, {name: kwargs[name], "size": size}) * scale + loc
     others = {key: x for key, x in kwargs.items() if key != name}

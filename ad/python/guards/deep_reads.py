@@ -79,6 +79,9 @@ class DeepReads(Containers):
             self._settings_read.add(setting)
             self.require(f"{self.script.constant(setting)}() == {self.script.constant(self._settings[setting])}")
 
+    def has_changed(self, setting: settings.Setting) -> bool:
+        return setting() != self._settings[setting]
+
     def look(
         self, things: Iterable[object], has_hooks: bool = True, opens: bool = False, moves_only: bool = False
     ) -> None:
@@ -223,7 +226,7 @@ class DeepReads(Containers):
 
     def finish(self) -> None:
         """Add the final guards. The trace's writes must have been undone first."""
-        self.is_single_use |= any(setting() != self._settings[setting] for setting in self._settings_read)
+        self.is_single_use |= any(map(self.has_changed, self._settings_read))
         constant = self.script.constant
         ours = {key: x for key, (x, is_ours) in self._fixed.items() if is_ours and type(x) is dict and _is_by_value(x)}
         if ours:

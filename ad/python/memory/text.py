@@ -63,6 +63,11 @@ def _aval(x: object) -> AbstractType:
     return (structural_type(x, _aval) if is_data else None) or ConstantType(x)
 
 
+def _with_print_options(options: Any, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    with np.printoptions(**options):
+        return function(*args, **kwargs)
+
+
 class DeferredCall(NamedTuple):
     """A deferred call. Its arguments are flattened now, and rebuilt from concrete values when it runs."""
 
@@ -72,6 +77,9 @@ class DeferredCall(NamedTuple):
     @classmethod
     def of(cls, function: Callable[..., object], *args: object, **kwargs: object) -> tuple["DeferredCall", Values]:
         aval = _aval((args, kwargs))
+        if local.reads and local.reads.has_changed(np.get_printoptions):
+            local.reads.read_setting(np.get_printoptions)
+            function = functools.partial(_with_print_options, np.get_printoptions(), function)
         return cls(function, aval), aval.taken((args, kwargs)).values
 
     def __call__(self, *values: object) -> Any:

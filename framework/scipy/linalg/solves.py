@@ -41,7 +41,9 @@ def norm(a: ArrayLike, ord: float | None = None, axis: AxisLike = None, keepdims
     x = inexact(a)
     if x.ndim == 1 and ord in (None, 2) and axis is None and not keepdims:  # BLAS gives a Python float
         return with_weak(np.linalg.norm(doubles(x)), True)
-    if x.ndim == 2 and ord in (1, np.inf) and axis is None and not keepdims:  # and so does LAPACK
+    if (
+        x.ndim == 2 and x.dtype == to_value(a).dtype and ord in (1, np.inf) and axis is None and not keepdims
+    ):  # and so does LAPACK
         return with_weak(doubles(np.linalg.norm(x, ord)), True)
     return np.linalg.norm(x, ord, axis, keepdims)  # type: ignore[arg-type]
 

@@ -8,6 +8,7 @@ import scipy.special as sp
 
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_value
+from flatgrad.ad.numpy.functions.ufuncs import loop_operands
 from flatgrad.ad.numpy.handle import on_values
 from flatgrad.ad.primitives import special
 from flatgrad.ad.primitives.elementwise import converted
@@ -21,7 +22,7 @@ overrides_values(sp.softplus)(lambda x: np.logaddexp(0, inexact(x)))
 def zeta(x: ArrayLike, q: ArrayLike | None = None) -> Value:
     if q is None:
         refuse_option("special.zeta", "a traced x")
-    return special.zeta(*alike(x, q))
+    return special.zeta(*loop_operands(sp._ufuncs._zeta, [x, q]))
 
 
 @overrides_values(sp.polygamma)

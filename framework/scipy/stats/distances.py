@@ -20,7 +20,7 @@ def wasserstein_distance(
 ) -> Value:
     """SciPy's own code counts equal values together, which gives the empty interval between them the wrong height,
     and so the wrong derivative. Here each is a step of its own."""
-    u, v = doubles(u_values), doubles(v_values)
+    u, v = np.real(doubles(u_values)), np.real(doubles(v_values))
     values, weights = np.concatenate([u, v]), np.concatenate([_weights(u_weights, u), _weights(v_weights, v)])
     order = np.argsort(values, stable=True)
     steps = pick(weights, order)

@@ -175,6 +175,21 @@ def test_a_loop_of_run_time_length_and_the_return_codes(tmp_path):
     assert exported(10.0, 0, 2) == [20, 2] and exported.status < 0 and exported.meaning() == "Warning: x is large"
 
 
+def test_a_parallel_loop_with_a_long_inner_loop(tmp_path):
+    def f(x):
+        out = np.zeros(len(x))
+        for i in range(len(x)):
+            while out[i] < x[i]:
+                out[i] += 1
+            assert out[i] != 50
+        return out
+
+    x = np.full(400, 5.0)
+    exported = Exported(fg.jit(f), tmp_path, x)
+    x[5] = 5e6
+    assert_same(exported(x), [x])
+
+
 def test_every_dtype_as_an_argument_and_as_a_constant(tmp_path):
     integers = [np.array([np.iinfo(t).min, np.iinfo(t).max], t) for t in ("i1", "u2", "i4", "i8", "u8")]
     floats = [np.array([np.inf, np.nan, -0.0, np.finfo(t).smallest_subnormal, 1e3 / 3], t) for t in "efdFD"]

@@ -95,3 +95,24 @@ def test_a_decomposition_is_not_made_for_a_batch_element_that_skips_it():
     a = np.random.default_rng(0).uniform(1, 2, (200, 3, 3))
     a[::7] = np.nan
     np.testing.assert_allclose(fg.jit(fg.vmap(f), strict=True)(a), list(map(f, a)))
+
+
+def test_a_decomposition_that_fails_leaves_the_writes_before_it():
+    def f(a, out):
+        for i in range(len(a)):
+            out[i] = np.linalg.svdvals(a[i])[0]
+
+    a, out = np.ones((400, 3, 3)), np.zeros(400)
+    a[350] = np.nan
+    with pytest.raises(np.linalg.LinAlgError):
+        fg.jit(f)(a, out)
+    np.testing.assert_allclose(out, 3 * (np.arange(400) < 350))
+
+
+@pytest.mark.filterwarnings("ignore:.*(diverg|mix|effective)")
+def test_a_sampler_rejects_a_point_at_which_a_decomposition_fails():
+    def log_density(x):
+        return -np.sum(np.linalg.svdvals(np.eye(3) * np.sqrt(x) + 0.1) ** 2) / 2
+
+    found = fg.sample(log_density, 0.5, key=fg.random.key(0), draws=50, warmup=50, chains=1, progress=False)
+    assert np.sum(found.divergences) > 0 and np.all(found.draws >= 0)

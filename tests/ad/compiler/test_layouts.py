@@ -10,7 +10,7 @@ import flatgrad as fg
 from flatgrad.ad.compiler import pipeline
 from flatgrad.ad.compiler.cpu.runtime import executable, watching
 from flatgrad.ad.compiler.render.text import header
-from flatgrad.ad.primitives import draws, fourier, numpy_routines
+from flatgrad.ad.primitives import draws, fourier, ufunc_loops
 
 X = np.array([0.3, 0.7])
 
@@ -47,13 +47,13 @@ def test_unknown_arrays_are_left_to_numpy(old, new, monkeypatch, request):
 
 
 def test_unknown_ufuncs_are_not_called_from_c(monkeypatch):
-    first, *rest = numpy_routines._UfuncObject._fields_
+    first, *rest = ufunc_loops._UfuncObject._fields_
 
     class Shifted(ctypes.Structure):
         _fields_ = (first, ("other", ctypes.c_void_p), *rest)
 
-    monkeypatch.setattr(numpy_routines, "_UfuncObject", Shifted)
-    assert fourier.numpys_loops.__wrapped__() == numpy_routines.linalg_ufuncs.__wrapped__() == []
+    monkeypatch.setattr(ufunc_loops, "_UfuncObject", Shifted)
+    assert fourier.numpys_loops.__wrapped__() == ufunc_loops.linalg_ufuncs.__wrapped__() == []
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,24 @@ def test_a_later_iteration_that_never_ends_does_not_hide_an_error():
         jitted(x)
 
 
+def test_a_branch_that_never_ends_does_not_hide_an_earlier_error():
+    def f(x, left):
+        out = np.zeros(len(x))
+        for i in range(len(x)):
+            total, own = x[i], left
+            if total < 0:
+                while own > 0:
+                    own, total = own - 1, total / 2 + 1
+            assert x[i] != 50
+            out[i] = total
+        return out
+
+    x = np.full(400, 5.0)
+    x[3], x[5] = 50, -1
+    with pytest.raises(AssertionError):
+        fg.jit(f, strict=True)(x, np.float64(np.inf))
+
+
 def test_a_loop_that_fails_leaves_the_writes_that_python_makes():
     def f(x, out):
         for i in range(len(x)):

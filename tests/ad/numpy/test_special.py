@@ -86,13 +86,19 @@ def test_scipys_own_c_gives_the_values_of_its_ufuncs(dtype):
     def everything(x, n):
         plain = [f(*x[: f.nin]) for f in ufuncs if "d" * f.nin + "->d" in f.types or f is sp.wofz]
         with_degree = [f(n, *x[1 : f.nin]) for f in ufuncs if f.types[0][0] in "lp"]
-        return [*plain, *with_degree, sp.jv(x[0, :5, None], x[1]), sp.i0(x[:0])]
+        return [*plain, *with_degree, sp.jv(x[0, :5, None], x[1]), sp.i0(x[:0]), sp.zeta(2, x), sp.jv(2, 1j * x)]
 
     jitted, args = fg.jit(everything, strict=True), (x.astype(dtype), rng.integers(0, 9, (3, 1)))
-    exact = everything(args[0].astype(float), args[1])  # some of SciPy's float32 loops lose two digits
-    for found, like, expected in zip(jitted(*args), everything(*args), exact, strict=True):
-        np.testing.assert_allclose(found, expected.astype(like.dtype), rtol=4 * np.finfo(like.dtype).eps, strict=True)
+    for found, expected in zip(jitted(*args), everything(*args), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
     assert "back to Python" not in str(jitted.explain(*args))
+
+
+def test_an_error_that_scipys_loop_raises():
+    jitted = fg.jit(lambda x: sp.k0(x), strict=True)
+    assert np.isnan(jitted(-np.ones(2))).all()
+    with sp.errstate(all="raise"), pytest.raises(sp.SpecialFunctionError):
+        jitted(-np.ones(2))
 
 
 def test_special_functions_in_a_loop_and_on_threads():

@@ -150,3 +150,18 @@ def test_the_decimal_context_is_set_on_every_call():
     for _ in range(2):
         with decimal.localcontext() as context:
             assert third(1.0) == 0.333 and context.prec == 3
+
+
+def test_print_options_that_the_function_sets(capsys):
+    def f(x):
+        with np.printoptions(precision=2):
+            print(x / 3, f"{x / 7}")
+        print(x / 3)
+
+    jitted = fg.jit(f, strict=True)
+    for sign in "-+":
+        with np.printoptions(sign=sign):
+            jitted(np.ones(2))
+            found = capsys.readouterr().out
+            f(np.ones(2))
+            assert found == capsys.readouterr().out

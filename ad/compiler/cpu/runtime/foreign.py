@@ -5,13 +5,14 @@ import ctypes
 import functools
 import re
 from collections.abc import Callable, Iterable
+from ctypes import c_char_p, c_void_p, py_object
 
 import numpy as np
 
 from flatgrad.ad.compiler.cpu.runtime import toolchain
 from flatgrad.ad.compiler.render.text import Source, c_type
 from flatgrad.ad.core import Routine
-from flatgrad.ad.primitives import draws, fourier, numpy_routines, scipy_routines
+from flatgrad.ad.primitives import draws, fourier, ufunc_loops
 
 _CALLS_VECTOR_MATHS = re.compile(r"fg_(sin|cos|tan|power|power_below|fmod|remainder|floor_divide)_f(\d+)")
 
@@ -19,7 +20,10 @@ _CALLS_VECTOR_MATHS = re.compile(r"fg_(sin|cos|tan|power|power_below|fmod|remain
 def _from_scipy(name: str) -> int:
     from scipy.linalg import cython_blas, cython_lapack
 
-    return scipy_routines.address_of((cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name])
+    capsule = (cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name]
+    name_of = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+    return pointer_in(capsule, name_of(capsule))
 
 
 @functools.cache
@@ -34,9 +38,9 @@ def _lapack(dtype: np.dtype) -> list[int]:
 
 _TABLES: dict[str, Callable[[np.dtype], list[int]]] = {
     "lapack": _lapack,
-    "special": lambda dtype: scipy_routines.table(),
-    "fourier": lambda dtype: numpy_routines.table(fourier.numpys_loops(), 1, dtype),  # its real factor
-    "spectra": lambda dtype: numpy_routines.table(numpy_routines.linalg_ufuncs(), 0, dtype),
+    "special": lambda dtype: [word for row in ufunc_loops.special_loops().values() for word in row],
+    "fourier": lambda dtype: ufunc_loops.table(fourier.numpys_loops(), 1, dtype),  # its real factor
+    "spectra": lambda dtype: ufunc_loops.table(ufunc_loops.linalg_ufuncs(), 0, dtype),
     "draws": lambda dtype: draws.numpys_functions() or [],
 }
 

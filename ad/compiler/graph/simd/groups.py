@@ -10,7 +10,7 @@ import numpy as np
 from flatgrad.ad.compiler.graph import chains, divergence, vectorise
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.compiler.graph.simd.masking import WIDEST, MaskedInterpreter, is_tape
-from flatgrad.ad.compiler.target import Target
+from flatgrad.ad.compiler.target import CPU, Target
 from flatgrad.ad.core import ArrayType, shapes, type_of, zeros
 from flatgrad.ad.core.graph import Closure, Graph, Node, Var, stage, variables
 from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
@@ -135,7 +135,11 @@ def _ungrouped(groups: Value, like: Var) -> Value:
     return stack if stack.shape == like.shape else slice_(stack, region=tuple(map(range, like.shape)))
 
 
-def _run(node: Node, body: _MapBody, width: int, args: Values, budget: int) -> list[Value]:
+def _budget(target: Target) -> int:
+    return _TOTALS_ON_GPU if target.is_gpu else _TOTALS_APART
+
+
+def _run(node: Node, body: _MapBody, width: int, args: Values, target: Target) -> list[Value]:
     """The map's results. A summed one has a row for each chunk of groups, and a tape one for each group."""
     count, size, graph, summed = (node.params["constants"], node.params["size"], body.graph, body.summed)
     numbers, groups = np.arange(size), -(-size // (width or 1))
@@ -143,7 +147,8 @@ def _run(node: Node, body: _MapBody, width: int, args: Values, budget: int) -> l
     stacks.append(np.arange(groups * width).reshape(groups, width) if width else numbers)
     others = [position for position in range(len(graph.outputs)) if position not in summed]
     starts = [type_of(graph.outputs[position]) for position in summed]
-    guard = next((own for own in graph.walk() if own.primitive is check and is_anonymous(own.params)), None)
+    guards = (own for own in graph.walk() if own.primitive is check and is_anonymous(own.params))
+    guard = None if target.is_exported else next(guards, None)
 
     def group(own: Values, totals: Values) -> list[Value]:
         is_real = TABLE["less"](own[-1], counter(size)) if width and size % width else None
@@ -154,12 +159,12 @@ def _run(node: Node, body: _MapBody, width: int, args: Values, budget: int) -> l
                 outs[k] = interpreter.lanes.widened(outs[k], graph.outputs[k])
         return [outs[k] for k in summed + others]
 
-    affordable = max(budget, cost.work([node]) // _WORK_PER_TOTAL)
+    affordable = max(_budget(target), cost.work([node]) // _WORK_PER_TOTAL)
     chunks = min(groups, max(affordable // max(body.totals_size, 1), 2))
     if chunks == groups or any(is_tape(graph.outputs[k]) for k in others):
         results = run_map(lambda *own: group(own, list(map(zeros, starts))), stacks, groups)
     else:
-        most = chunks if budget == _TOTALS_ON_GPU else min(chunks, _MOST_CHUNKS)
+        most = chunks if target.is_gpu else min(chunks, _MOST_CHUNKS)
         even = next((n for n in range(most, most // 2, -1) if groups % n == 0), None)
         each = -(-groups // (even or most))
         rows = [
@@ -224,7 +229,7 @@ def _width(node: Node, target: Target) -> int:
 
 
 def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
-    uses, budget = chains.uses_in(graph), _TOTALS_ON_GPU if target.is_gpu else _TOTALS_APART
+    uses = chains.uses_in(graph)
     plans: dict[int, tuple[_MapBody, int]] = {}
     for maps, is_closed in _families(graph, uses):
         bodies = {id(node): _with_totals(node, uses) for node in maps}
@@ -233,13 +238,13 @@ def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
             plans.update({key: (body, width) for key, body in bodies.items()})
             continue
         for node in maps:
-            if node.params["size"] * bodies[id(node)].totals_size > budget and _can_run([node], bodies, 0):
+            if node.params["size"] * bodies[id(node)].totals_size > _budget(target) and _can_run([node], bodies, 0):
                 plans[id(node)] = bodies[id(node)], 0
     values = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
         operands = node.operands(values)
         if id(node) in plans:
-            results = _run(node, *plans[id(node)], operands, budget)
+            results = _run(node, *plans[id(node)], operands, target)
         elif node.primitive is not mapped and any(map(has_maps, node.graphs)):
             results = _nested(node, operands, target)
         else:
@@ -257,7 +262,7 @@ def _can_run(maps: Sequence[Node], bodies: dict[int, _MapBody], width: int) -> b
         values = dict(zip(given, args, strict=True))
         for node in maps:
             operands = node.operands(values)
-            results = zip(node.outputs, _run(node, bodies[id(node)], width, operands, _TOTALS_APART), strict=True)
+            results = zip(node.outputs, _run(node, bodies[id(node)], width, operands, CPU), strict=True)
             values.update((var, value) for var, value in results if var in made)
         return []
 

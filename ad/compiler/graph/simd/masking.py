@@ -153,6 +153,8 @@ class MaskedInterpreter:
             ]
 
         def iteration(i: Value, carry: Values, x: Values, running: Mask) -> Iteration:
+            if self.guard and running is not None and node.params["most"] is None and type(graph.outputs[0]) is Var:
+                check(_LESS(i, counter(_PATIENCE)), **self.guard.params | {"batch_axes": 0})
             go, new, y = sizes.results(self.run(graph, [*p.constants, i, *carry, *x], running))
             if has_lanes(go, graph.outputs[0]) and not diverges:
                 raise UnsuitedError
@@ -172,8 +174,6 @@ class MaskedInterpreter:
 
         def masked(i: Value, carry: Values, x: Values) -> Iteration:
             *own, alive, iterations = carry
-            if self.guard and node.params["most"] is None and not reverse and go_differs:
-                check(_LESS(i, counter(_PATIENCE)), **self.guard.params | {"batch_axes": 0})
             running = _AND(alive, _LESS(i, limit)) if reverse else alive
             go, new, y = iteration(i, own, x, running)
             alive = alive if reverse else _AND(_AND(alive, go), _LESS(TABLE["add"](i, counter(1)), limit))

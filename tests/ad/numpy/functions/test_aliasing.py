@@ -296,3 +296,28 @@ def test_writes_that_numpy_refuses(write, error):
     for run in (lambda: write(X.copy()), lambda: fg.vjp(write, X)):
         with pytest.raises(error):
             run()
+
+
+@pytest.mark.filterwarnings("ignore::flatgrad.FallbackWarning")
+@pytest.mark.parametrize("way", [1, -1])
+@pytest.mark.parametrize("order", "CF")
+def test_a_row_that_takes_a_column_at_a_traced_position(order, way):
+    def f(x, i, j):
+        m = x.copy(order)
+        m[i][1:][::way] = m[:, j][:-1][::way]
+        m[:, j][::way] = m[i][::way]
+        return m
+
+    jitted, x = fg.jit(f), np.arange(16.0).reshape(4, 4)
+    for i, j in np.indices((4, 4)).reshape(2, -1).T:
+        np.testing.assert_array_equal(jitted(x, i, j), f(x, i, j))
+
+
+def test_a_row_that_takes_its_own_column_compiles():
+    def f(x, i):
+        m = x.copy()
+        m[i] = m[:, i]
+        return m
+
+    x = np.arange(16.0).reshape(4, 4)
+    np.testing.assert_array_equal(fg.jit(f, strict=True)(x, np.int64(2)), f(x, 2))
