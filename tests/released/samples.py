@@ -1,6 +1,6 @@
 """Objects to pickle and save, written so that every release can run this file.
 
-Each folder beside it was written by the commit of its name, and must never be written by another:
+Each folder beside it was written by the commit or version of its name, and must never be written by another:
 ``python -c "from released import samples; samples.write('FOLDER')"``, with tests/ and that commit on the path.
 """
 

@@ -20,7 +20,7 @@ import flatgrad as fg
 from flatgrad import moved
 
 HERE = Path(__file__).parent
-RELEASES = ["770a117", "42a9eab"]
+RELEASES = ["770a117", "42a9eab", "0.2.0"]
 PUBLIC = samples.public_names()
 PICKLES = {
     release: pickle.loads(gzip.decompress((HERE / release / "pickles.pickle.gz").read_bytes())) for release in RELEASES
