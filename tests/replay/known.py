@@ -87,7 +87,7 @@ SCIPY = [
     (
         r"scipy\.integrate\.solve_ivp",
         "shape|value|derivative",
-        r"test_ivp.py:(1(108|148|261) .* result 0|12(14|34) .* result 1):",
+        r"test_ivp.py:(1(67|108|148|261) .* result 0|12(14|34) .* result 1):",
         "our solvers take other steps, and agree within the tolerances",
     ),
     (r"scipy\.linalg\.eig", "value", "test_decomp.py:431 .* result 1:", "an eigenvector's sign is unspecified"),
