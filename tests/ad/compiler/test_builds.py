@@ -24,15 +24,13 @@ def disagreements(programs, builds, monkeypatch):
     """Every fourth program is differentiated too."""
     trials = [Trial(program, None) for program in programs]
     functions = [trial.traced if i % 4 else trial.reverse for i, trial in enumerate(trials)]
-    arguments = [trial.args for trial in trials]
     expected = [t.expected if i % 4 else (t.expected, t.reverse(*copied(t.args))[1]) for i, t in enumerate(trials)]
     for build in builds:
         with monkeypatch.context() as patch:
             for name, value in build.items():
                 patch.setenv(name, value)
-            found = fg.jit(lambda arguments: [f(*args) for f, args in zip(functions, arguments, strict=True)])(
-                arguments
-            )
+            together = fg.jit(lambda arguments: [f(*args) for f, args in zip(functions, arguments, strict=True)])
+            found = together([copied(trial.args) for trial in trials])  # a program may write to its arguments
         for trial, results, right in zip(trials, found, expected, strict=True):
             try:
                 assert_close(results, right, trial.tolerance, f"built with {build}")
