@@ -16,6 +16,14 @@ _FEW_WORDS = 64  # integers up to which one vector of totals is quicker than sev
 _UNROLLED = 32  # elements up to which the loops that have no whole vectors are all unrolled
 
 
+def _meets_own_transpose(elements: Elements) -> bool:
+    """Whether it reads an array of doubles in two orders. Unrolled, that gives irregular shuffles, and for some of
+    those GCC 12 with AVX-512 picks an instruction that cannot leave its 128-bit lane, which gives wrong numbers."""
+    views = [view for op, view in elements.views.items() if op.kind == "load" and view.dtype.itemsize >= 8]
+    pairs = ((a.strides, b.strides) for a in views for b in views if a.buffer is b.buffer and all(a.strides))
+    return math.prod(elements.shape) > 9 and any(a != b and sorted(a) == sorted(b) for a, b in pairs)
+
+
 class Nest:
     """The bounds of the outermost ``open`` loops are parameters. ``masks`` is the width in bytes of vectors with fast
     masked loads and stores, or 0."""
@@ -42,7 +50,8 @@ class Nest:
             self.unrolled -= 1
         self.masks = masks
         self.masked = masks and self.vector == self.rank - 1 > 0 and math.prod(shape) >= _MASKED_FROM
-        if not open and math.prod(shape) <= _UNROLLED and math.prod(shape) * len(elements.ops) <= 8 * _UNROLLED:
+        is_short = math.prod(shape) <= _UNROLLED and math.prod(shape) * len(elements.ops) <= 8 * _UNROLLED
+        if not open and is_short and not _meets_own_transpose(elements):
             self.unrolled = 0
             if self.rank and (shape[-1] % 4 or self.vector != self.rank - 1):
                 self.vector = -1

@@ -6,8 +6,10 @@ FLATGRAD_PROGRAMS sets how many are drawn and FLATGRAD_SEED which. Many go into 
 import os
 import random
 import warnings
+from itertools import permutations
 from pathlib import Path
 
+import numpy as np
 import pytest
 from oracles import copied
 
@@ -57,3 +59,17 @@ def test_three_builds(library, monkeypatch):
     zig = Path(pytest.importorskip("ziglang").__file__).with_name("zig")
     builds = [{}, {"FLATGRAD_CFLAGS": "-O0"}, {"CC": f"{zig} cc"}]
     check([strided_program, strided_program, random_program], builds, library, monkeypatch)
+
+
+def test_a_small_array_with_its_own_transpose():
+    def f(x):
+        return [(y, y.sum()) for axes in permutations(range(x.ndim)) for y in [x * x.transpose(axes)]]
+
+    def both_ways(arrays):
+        return [f(x) for x in arrays], [x + x.T for x in arrays], [x * x.T for x in arrays]
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=shape) for shape in [(3, 3), (4, 4), (5, 5), (2, 2, 2), (3, 3, 3), (2, 2, 2, 2)]]
+    assert_close(fg.jit(both_ways)(arrays), both_ways(arrays), 1e-13, "")
+    for x in arrays[:3]:
+        assert_close(fg.jit(lambda x: x * x.T)(x), x * x.T, 1e-13, "")
